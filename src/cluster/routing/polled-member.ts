@@ -76,6 +76,7 @@ export class PolledMember {
   private readonly polls: Set<Poll> = new Set();
   private rejoin: Timer | undefined;
   private left: GantryError | undefined;
+  private onRefused: ((error: GantryError) => void) | undefined;
 
   constructor(deps: PolledMember["deps"], options: JoinOptions) {
     this.deps = deps;
@@ -119,6 +120,12 @@ export class PolledMember {
       });
       this.match();
     });
+  }
+
+  /** Joins every shard now, and again after a change of leader even if no poll waits. */
+  stayJoined(onRefused: (error: GantryError) => void): void {
+    this.onRefused = onRefused;
+    this.joinAll();
   }
 
   /** Hands a batch back at no cost in attempts. */
@@ -177,7 +184,7 @@ export class PolledMember {
     this.rejoin ??= this.deps.clock.after(REJOIN_MS, (): void => {
       this.rejoin = undefined;
       try {
-        if (this.polls.size > 0) this.joinAll();
+        if (this.polls.size > 0 || this.onRefused) this.joinAll();
       } catch (caught) {
         this.failPolls(GantryError.from(caught));
       }
@@ -186,6 +193,7 @@ export class PolledMember {
 
   private failPolls(error: GantryError): void {
     for (const poll of this.polls) this.finish(poll, error);
+    this.onRefused?.(error);
   }
 
   private match(): void {

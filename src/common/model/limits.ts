@@ -62,6 +62,13 @@ export const LIMITS = {
   rememberedMembersPerGroup: 10_000,
   /** For each shard: members times queues. It never allows fewer than `membersPerGroup`. */
   rememberedMemberQueuesPerGroup: 1_000_000,
+  /** Of consumers that commit offsets: for each shard, and for each process that serves them. A member counts once for each topic. */
+  offsetMembers: 20_000,
+  heldPulls: 50_000,
+  /** For each such process: the queues of its members, and the retried and popped messages that they hold. */
+  offsetEntries: 500_000,
+  /** For each shard. */
+  queueLocks: 50_000,
   /** How long an unnamed broadcast member may take to reconnect. */
   unnamedAwayMs: HOUR_MS,
   /** Abandoned groups and members in one answer, and in one shard's metrics. */

@@ -104,6 +104,8 @@ export interface JoinOptions {
   readonly reportsEnded?: boolean;
   /** A lease that runs out costs an attempt, but no backoff: the member chose the deadline as the time to try again. */
   readonly retriesExpiredAtOnce?: boolean;
+  /** It fetches first deliveries by their offsets, and is leased only what has failed. No other kind can join it. */
+  readonly retriesOnly?: boolean;
   /** Where a new unnamed member of a broadcast group starts. Default: the latest message. */
   readonly start?: Position | undefined;
   /** Nobody else can settle its leases. */

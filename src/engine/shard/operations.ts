@@ -1,4 +1,6 @@
+import type { MessageShape } from "@bufbuild/protobuf";
 import { Outcome } from "../../../gen/gantry/v1/transaction_pb.js";
+import { Offsets } from "../../../gen/gantry/peer/v1/offsets_pb.js";
 import { GantryError } from "../../common/model/errors.js";
 import type { FindShard, GroupRef, SendToShard, ShardApi } from "../../common/model/shard-api.js";
 import type { LogStore, Space } from "../log/log-store.js";
@@ -17,6 +19,7 @@ import { Lookup } from "./queries/lookup.js";
 import { measureShard, type ShardMeasures } from "./queries/measures.js";
 import { GroupLimits } from "./delivery/flow/group-limits.js";
 import { Memberships } from "./delivery/memberships.js";
+import { isFetch, startOffsetCalls } from "./offsets/offset-calls.js";
 import type { Needs } from "./parts.js";
 import { resolvePosition } from "./delivery/positions.js";
 import { countRunning } from "./queries/blockers.js";
@@ -108,6 +111,7 @@ export function startOperations(
   const emitter = new Emitter({ ...forSends, relay });
   const forEmits = { ...forSends, memberships, emitter, relay };
   const forAdmin = { ...withMembers, sender, relay, scheduler, replies: new Replies({ ...basics, space, holders }) };
+  const runOffsetCall = startOffsetCalls({ ...withMembers, store, deadLettering });
   const forOutcomes = pacedForOutcomes({ ...basics, space, recentHalves, emitter });
   const retention = new Retention({ ...withMembers, clockWatch });
   const compactor = new Compactor({ ...basics, store, space, retention, clockWatch });
@@ -192,9 +196,14 @@ export function startOperations(
     },
 
     administer(method, subject, request) {
-      return "group" in subject
-        ? answerFor(subject, (open) => runAdminCall(forAdmin, method, open, request))
-        : answer(() => runAdminCall(forAdmin, method, { topic: definitions.topic(subject.topic) }, request));
+      const run = async (): Promise<MessageShape<typeof method.output>> => {
+        if ("group" in subject) await definitions.group(subject);
+        const open = "group" in subject ? definitions.current(subject) : { topic: definitions.topic(subject.topic) };
+        return method.parent === Offsets
+          ? runOffsetCall(method, open, request)
+          : runAdminCall(forAdmin, method, open, request);
+      };
+      return isFetch(method) ? run() : answer(run);
     },
     describeTopic: (topic) => answer(() => describeTopic(state, definitions.topic(topic))),
     purgeTopic: (topic) => freeing(() => retention.purge(definitions.topic(topic))),

@@ -10,6 +10,7 @@ import { Groups } from "./groups/groups.js";
 import { type Encoding, finish } from "./groups/groups-section.js";
 import { OutboxState } from "./outbox.js";
 import { Producers } from "./producers.js";
+import { QueueLocks } from "./queue-locks.js";
 import { decodeEvent, type Event, isCarried, isRun, newerFormat, RECORD_FORMAT_VERSION } from "./records/records.js";
 import { readRun, type Run } from "./records/run.js";
 import { SegmentUses } from "./segment-uses.js";
@@ -48,6 +49,7 @@ export function refuseNewerState(sections: SnapshotSections): ShardSection {
 export class ShardState {
   readonly topics: Topics;
   readonly groups: Groups = new Groups();
+  readonly locks: QueueLocks = new QueueLocks();
   readonly producers: Producers = new Producers();
   readonly transactions: Transactions = new Transactions();
   readonly outbox: OutboxState = new OutboxState();
@@ -107,6 +109,8 @@ export class ShardState {
         return this.groups.define(value, this.topics.byId.get(value.definition!.topicId));
       case "groupDropped":
         return this.dropGroup(value);
+      case "queuesLocked":
+        return this.locks.apply(value);
       case "presence":
         return this.groups.applyPresence(value);
       case "progress":
@@ -173,6 +177,8 @@ export class ShardState {
     };
     const sections = new Map([["shard", toBinary(ShardSectionSchema, create(ShardSectionSchema, own)) as Uint8Array]]);
     for (const [name, section] of this.sections()) sections.set(name, section.save());
+    // Format version 1 has no such section.
+    if (this.locks.size > 0) sections.set("locks", this.locks.save());
     return withSection(sections, "groups", this.groups.capture());
   }
 
@@ -188,6 +194,7 @@ export class ShardState {
     this.epochStartedAtMs = own.epochStartedAtMs;
     for (const id of own.droppedIds) this.droppedIds.add(id);
     for (const [name, section] of this.sections()) section.restore(sections.get(name) ?? empty);
+    this.locks.restore(sections.get("locks") ?? empty);
     this.groups.restore(sections.get("groups") ?? empty);
   }
 

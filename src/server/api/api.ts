@@ -18,6 +18,7 @@ import { FailureApi } from "./admin/failure-api.js";
 import { GroupApi } from "./admin/group-api.js";
 import { ImportApi } from "./admin/import-api.js";
 import { LookupApi } from "./admin/lookup-api.js";
+import { OffsetApi } from "./consumer/offset-api.js";
 import { PollApi } from "./consumer/poll-api.js";
 import { PrincipalApi } from "./access/principal-api.js";
 import { ProducerApi } from "./producer/producer-api.js";
@@ -33,6 +34,7 @@ export interface Api {
   readonly consumer: ConsumerApi;
   readonly emits: EmitApi;
   readonly polls: PollApi;
+  readonly offsets: OffsetApi;
   readonly admin: Operations<typeof Admin>;
   readonly cluster: Operations<typeof NameServer> & Pick<ClusterApi, "watchCluster">;
   readonly principals: Operations<typeof Access>;
@@ -98,6 +100,7 @@ export function createApi(
     consumer: new ConsumerApi(context),
     emits: new EmitApi(context, quotas),
     polls: new PollApi(context),
+    offsets: new OffsetApi(context),
     admin: authorize(Admin, notingChanges(Admin, admin, changed), access, audit),
     cluster: {
       ...authorize(NameServer, notingChanges(NameServer, cluster, changed), access, audit),

@@ -60,27 +60,76 @@ function readTimeMs(): number {
   return Math.min(ms, Number.MAX_SAFE_INTEGER);
 }
 
+/** Where a field's value lies in a buffer. */
+export class Span {
+  start: number = 0;
+  end: number = 0;
+
+  get length(): number {
+    return this.end - this.start;
+  }
+
+  read(from: WireReader): void {
+    this.start = from.delimited();
+    this.end = from.at;
+  }
+
+  clear(): void {
+    this.start = this.end = 0;
+  }
+
+  textIn(bytes: Buffer): string {
+    return bytes.toString("utf8", this.start, this.end);
+  }
+}
+
+/** An origin whose texts are not decoded. One serves any number of messages in turn. */
+export class OriginFields {
+  readonly messageId: Span = new Span();
+  readonly bornHost: Span = new Span();
+  readonly traceContext: Span = new Span();
+  bornAtMs: number = 0;
+  flag: number = 0;
+
+  /** False, with every field empty, for a message that came through neither of RocketMQ's protocols. */
+  scan(bytes: Buffer, start: number, end: number): boolean {
+    this.clear();
+    if (end - start < ORIGIN_MARK.length || bytes[start] !== ORIGIN_MARK[0] || bytes[start + 1] !== ORIGIN_MARK[1])
+      return false;
+    try {
+      for (reader.reset(bytes, start + ORIGIN_MARK.length, end); reader.at < end;) {
+        const tag = reader.varint();
+        if (tag === TAGS.messageId) this.messageId.read(reader);
+        else if (tag === TAGS.born) this.bornAtMs = readTimeMs();
+        else if (tag === TAGS.bornHost) this.bornHost.read(reader);
+        else if (tag === TAGS.traceContext) this.traceContext.read(reader);
+        else if (tag === TAGS.flag) this.flag = reader.varint() | 0;
+        else reader.skip(tag);
+      }
+      return true;
+    } catch {
+      // Any sender can fill the field.
+      this.clear();
+      return false;
+    }
+  }
+
+  private clear(): void {
+    this.messageId.clear();
+    this.bornHost.clear();
+    this.traceContext.clear();
+    this.bornAtMs = this.flag = 0;
+  }
+}
+
+const found = new OriginFields();
+
 /** Reads `bytes[start, end)`. Undefined for a message that came through neither of RocketMQ's protocols. */
 export function readOrigin(bytes: Buffer, start: number, end: number): Origin | undefined {
-  if (end - start < ORIGIN_MARK.length || bytes[start] !== ORIGIN_MARK[0] || bytes[start + 1] !== ORIGIN_MARK[1]) {
-    return undefined;
-  }
-  const origin: Origin = { messageId: "", bornAtMs: 0, bornHost: "", traceContext: undefined, flag: 0 };
-  try {
-    for (reader.reset(bytes, start + ORIGIN_MARK.length, end); reader.at < end;) {
-      const tag = reader.varint();
-      if (tag === TAGS.messageId) origin.messageId = reader.text();
-      else if (tag === TAGS.born) origin.bornAtMs = readTimeMs();
-      else if (tag === TAGS.bornHost) origin.bornHost = reader.text();
-      else if (tag === TAGS.traceContext) origin.traceContext = reader.text();
-      else if (tag === TAGS.flag) origin.flag = reader.varint() | 0;
-      else reader.skip(tag);
-    }
-    return origin;
-  } catch {
-    // Any sender can fill the field.
-    return undefined;
-  }
+  if (!found.scan(bytes, start, end)) return undefined;
+  const { messageId, bornHost, traceContext, bornAtMs, flag } = found;
+  const trace = traceContext.end > 0 ? traceContext.textIn(bytes) : undefined;
+  return { messageId: messageId.textIn(bytes), bornHost: bornHost.textIn(bytes), traceContext: trace, bornAtMs, flag };
 }
 
 export function originOf({ origin }: { readonly origin: Uint8Array }): Origin | undefined {

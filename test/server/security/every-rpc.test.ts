@@ -1,6 +1,7 @@
 // Holds every call in the descriptors to the rule that its .proto file declares, over a real socket.
 import { Flow } from "../../../gen/gantry/peer/v1/flow_pb.js";
 import { KeyMoves } from "../../../gen/gantry/peer/v1/key_moves_pb.js";
+import { Offsets } from "../../../gen/gantry/peer/v1/offsets_pb.js";
 import { SuspectLocks } from "../../../gen/gantry/peer/v1/suspect_lock_pb.js";
 import { TopicCalls } from "../../../gen/gantry/peer/v1/topic_calls_pb.js";
 import { rm } from "node:fs/promises";
@@ -19,9 +20,10 @@ import { Clients, CLUSTER_KEY, outcome, recordingLogger, writeClusterKey } from 
 
 /**
  * Gantry only calls etcd. The gateway's calls are signed with access keys, and are walked last. Flow, KeyMoves,
- * SuspectLocks and TopicCalls travel only inside forwarded calls.
+ * Offsets, SuspectLocks and TopicCalls travel only inside forwarded calls.
  */
-const ELSEWHERE = /^(etcdserverpb\.|apache\.rocketmq\.|gantry\.peer\.v1\.(Flow|KeyMoves|SuspectLocks|TopicCalls)$)/;
+const ELSEWHERE =
+  /^(etcdserverpb\.|apache\.rocketmq\.|gantry\.peer\.v1\.(Flow|KeyMoves|Offsets|SuspectLocks|TopicCalls)$)/;
 
 const methods = Object.values<object>(import.meta.glob("../../../gen/**/*_pb.ts", { eager: true }))
   .flatMap((module) => Object.values(module))
@@ -102,7 +104,7 @@ it.each(
 });
 
 it("serves the forwarded services to no caller", async () => {
-  for (const method of [...Flow.methods, ...KeyMoves.methods, ...SuspectLocks.methods, ...TopicCalls.methods])
+  for (const method of [Flow, KeyMoves, Offsets, SuspectLocks, TopicCalls].flatMap(({ methods }) => methods))
     for (const token of [undefined, ...Object.values(tokens)]) expect(await attempt(method, token)).not.toBe("OK");
 });
 

@@ -22,7 +22,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file gantry/store/v1/records.proto.
  */
 export const file_gantry_store_v1_records: GenFile = /*@__PURE__*/
-  fileDesc("Ch1nYW50cnkvc3RvcmUvdjEvcmVjb3Jkcy5wcm90bxIPZ2FudHJ5LnN0b3JlLnYxIpALCgZSZWNvcmQSNgoNZXBvY2hfc3RhcnRlZBgBIAEoCzIdLmdhbnRyeS5zdG9yZS52MS5FcG9jaFN0YXJ0ZWRIABI5Cg10b3BpY19kZWZpbmVkGAIgASgLMiAuZ2FudHJ5LnN0b3JlLnYxLlRvcGljRGVmaW5pdGlvbkgAEhcKDXRvcGljX2Ryb3BwZWQYAyABKAlIABI2Cg1ncm91cF9kZWZpbmVkGAQgASgLMh0uZ2FudHJ5LnN0b3JlLnYxLkdyb3VwRGVmaW5lZEgAEhcKDWdyb3VwX2Ryb3BwZWQYBSABKAlIABItCghwcmVzZW5jZRgGIAEoCzIZLmdhbnRyeS5zdG9yZS52MS5QcmVzZW5jZUgAEi0KCHByb2dyZXNzGAcgASgLMhkuZ2FudHJ5LnN0b3JlLnYxLlByb2dyZXNzSAASJQoEdHJpbRgIIAEoCzIVLmdhbnRyeS5zdG9yZS52MS5UcmltSAASNAoMdGltZXJzX2ZpcmVkGAkgASgLMhwuZ2FudHJ5LnN0b3JlLnYxLlRpbWVyc0ZpcmVkSAASQgoTdHJhbnNhY3Rpb25fY2hlY2tlZBgKIAEoCzIjLmdhbnRyeS5zdG9yZS52MS5UcmFuc2FjdGlvbkNoZWNrZWRIABI6Cg9zZWdtZW50X3JlbW92ZWQYCyABKAsyHy5nYW50cnkuc3RvcmUudjEuU2VnbWVudFJlbW92ZWRIABI4Cg5vZmZzZXRzX2p1bXBlZBgMIAEoCzIeLmdhbnRyeS5zdG9yZS52MS5PZmZzZXRzSnVtcGVkSAASMgoLdGltZXJzX2xvc3QYDSABKAsyGy5nYW50cnkuc3RvcmUudjEuVGltZXJzTG9zdEgAEjAKCmNsb2NrX3N0ZXAYDiABKAsyGi5nYW50cnkuc3RvcmUudjEuQ2xvY2tTdGVwSAASFgoMaGlzdG9yeV9rZXB0GBQgASgISAASMAoKa2V5c19tb3ZlZBgZIAEoCzIaLmdhbnRyeS5zdG9yZS52MS5LZXlzTW92ZWRIABIyCgtvdXRib3hfc2VudBgcIAEoCzIbLmdhbnRyeS5zdG9yZS52MS5PdXRib3hTZW50SAASNAoMYmF0Y2hfc3RvcmVkGCAgASgLMhwuZ2FudHJ5LnN0b3JlLnYxLkJhdGNoU3RvcmVkSAASPAoQaWRlbXBvdGVuY3lfa2V5cxghIAEoCzIgLmdhbnRyeS5zdG9yZS52MS5JZGVtcG90ZW5jeUtleXNIABI4CgtkZWFkX2xldHRlchgiIAEoCzIhLmdhbnRyeS5zdG9yZS52MS5EZWFkTGV0dGVyU3RvcmVkSAASKwoHZGVsYXllZBgjIAEoCzIYLmdhbnRyeS5zdG9yZS52MS5EZWxheWVkSAASOgoPZGVsYXlfY2FuY2VsbGVkGCQgASgLMh8uZ2FudHJ5LnN0b3JlLnYxLkRlbGF5Q2FuY2VsbGVkSAASJQoEaGFsZhglIAEoCzIVLmdhbnRyeS5zdG9yZS52MS5IYWxmSAASPAoQdHJhbnNhY3Rpb25fc3RlcBgmIAEoCzIgLmdhbnRyeS5zdG9yZS52MS5UcmFuc2FjdGlvblN0ZXBIABItCgVyZXBseRgoIAEoCzIcLmdhbnRyeS5zdG9yZS52MS5SZXBseVN0b3JlZEgAEjAKB2hpc3RvcnkYMCABKAsyHS5nYW50cnkuc3RvcmUudjEuSGlzdG9yeUVudHJ5SAASNAoMZmFpbHVyZV9wYWdlGDEgASgLMhwuZ2FudHJ5LnN0b3JlLnYxLkZhaWx1cmVQYWdlSAASNAoMb3V0Ym94X2JhdGNoGDggASgLMhwuZ2FudHJ5LnN0b3JlLnYxLk91dGJveEJhdGNoSABCBwoFZXZlbnQiJwoGU2VyaWFsEg0KBWVwb2NoGAEgASgNEg4KBnNlcmlhbBgCIAEoASJ6CgtIZWxkTWVzc2FnZRIQCgh0b3BpY19pZBgBIAEoCRINCgVxdWV1ZRgCIAEoDRIjCgJpZBgDIAEoCzIXLmdhbnRyeS5zdG9yZS52MS5TZXJpYWwSFAoMc3RvcmVkX2F0X21zGAQgASgBEg8KB21lc3NhZ2UYBSABKAwiKwoJQ2xvY2tTdGVwEg8KB2Zyb21fbXMYASABKAESDQoFdG9fbXMYAiABKAEiuwEKCUtleXNNb3ZlZBIQCgh0b3BpY19pZBgBIAEoCRIMCgRmcm9tGAIgASgNEgoKAnRvGAMgASgNEjIKBGVuZHMYBCADKAsyJC5nYW50cnkuc3RvcmUudjEuS2V5c01vdmVkLkVuZHNFbnRyeRIPCgdzdGF5aW5nGAUgAygHEhAKCGFsbF9zdGF5GAYgASgIGisKCUVuZHNFbnRyeRILCgNrZXkYASABKA0SDQoFdmFsdWUYAiABKAE6AjgBIkMKDEVwb2NoU3RhcnRlZBINCgVlcG9jaBgBIAEoDRIPCgd0aW1lX21zGAIgASgBEhMKC3Njb3Blc19rZXlzGAMgASgIIr8BCgxHcm91cERlZmluZWQSNAoKZGVmaW5pdGlvbhgBIAEoCzIgLmdhbnRyeS5zdG9yZS52MS5Hcm91cERlZmluaXRpb24SOQoGc3RhcnRzGAIgAygLMikuZ2FudHJ5LnN0b3JlLnYxLkdyb3VwRGVmaW5lZC5TdGFydHNFbnRyeRIPCgd0aW1lX21zGAMgASgBGi0KC1N0YXJ0c0VudHJ5EgsKA2tleRgBIAEoDRINCgV2YWx1ZRgCIAEoAToCOAEiugIKCFByZXNlbmNlEhAKCGdyb3VwX2lkGAEgASgJEg4KBm1lbWJlchgCIAEoCRIvCgZjaGFuZ2UYAyABKA4yHy5nYW50cnkuc3RvcmUudjEuUHJlc2VuY2VDaGFuZ2USDwoHdGltZV9tcxgEIAEoARI1CgZzdGFydHMYBSADKAsyJS5nYW50cnkuc3RvcmUudjEuUHJlc2VuY2UuU3RhcnRzRW50cnkSNQoGbWlzc2VkGAYgAygLMiUuZ2FudHJ5LnN0b3JlLnYxLlByZXNlbmNlLk1pc3NlZEVudHJ5Gi0KC1N0YXJ0c0VudHJ5EgsKA2tleRgBIAEoDRINCgV2YWx1ZRgCIAEoAToCOAEaLQoLTWlzc2VkRW50cnkSCwoDa2V5GAEgASgNEg0KBXZhbHVlGAIgASgBOgI4ASJqCghQcm9ncmVzcxIQCghncm91cF9pZBgBIAEoCRIOCgZtZW1iZXIYAiABKAkSLAoGcXVldWVzGAMgAygLMhwuZ2FudHJ5LnN0b3JlLnYxLlF1ZXVlQ2hhbmdlEg4KBnBhc3NlZBgEIAEoDCKfAwoLUXVldWVDaGFuZ2USDQoFcXVldWUYASABKA0SDgoGcGFzc2VkGAIgAygBEioKBnBhcmtlZBgDIAMoCzIaLmdhbnRyeS5zdG9yZS52MS5QYXJrZWRLZXkSKwoIdW5wYXJrZWQYBCADKAsyGS5nYW50cnkuc3RvcmUudjEuVW5wYXJrZWQSKgoIZmFpbHVyZXMYBSADKAsyGC5nYW50cnkuc3RvcmUudjEuRmFpbHVyZRIQCghyZXNvbHZlZBgGIAMoARIRCglzdXNwZWN0ZWQYByADKAESDwoHdHJ1c3RlZBgIIAMoARIPCgdyZXZpdmVkGAkgAygBEg4KBm1pc3NlZBgKIAEoARIPCgdza2lwcGVkGAsgASgBEigKBWxvYWRzGAwgAygLMhkuZ2FudHJ5LnN0b3JlLnYxLlBhZ2VMb2FkEg8KB2V4cGlyZWQYDSABKAESFAoMcGFja3NfcGFzc2VkGA4gASgIEjMKDXBhc3NlZF9ibG9ja3MYDyADKAsyHC5nYW50cnkuc3RvcmUudjEuUGFzc2VkQmxvY2siKgoLUGFzc2VkQmxvY2sSDQoFaW5kZXgYASABKAESDAoEYml0cxgCIAEoDCL9AQoLRmFpbHVyZVBhZ2USEAoIZ3JvdXBfaWQYASABKAkSDgoGbWVtYmVyGAIgASgJEg0KBXF1ZXVlGAMgASgNEhAKCHBvc2l0aW9uGAQgASgBEg8KB29mZnNldHMYBSADKAESEwoLcmV0cnlfYXRfbXMYBiADKAESEAoIYXR0ZW1wdHMYByADKA0SDgoGZXJyb3JzGAggAygJEhUKDWVycm9yX2luZGV4ZXMYCSADKA0SEgoKb3JkZXJfa2V5cxgKIAMoCRIUCgxkZWFkX2xldHRlcnMYCyADKAESEAoIcHJpb3JpdHkYDCABKA0SEAoIZGVmZXJyZWQYFCABKAgiQAoIUGFnZUxvYWQSEAoIcG9zaXRpb24YASABKAESDwoHb2Zmc2V0cxgCIAMoARIRCglkdWVfYXRfbXMYAyABKAEiZwoJUGFya2VkS2V5EgsKA2tleRgBIAEoCRIMCgRmcm9tGAIgASgBEg8KB3Rocm91Z2gYAyABKAESDQoFY291bnQYBCABKAESCwoDY3V0GAUgASgIEhIKCnJlZmlsdGVyZWQYBiABKAgiQQoIVW5wYXJrZWQSCwoDa2V5GAEgASgJEgwKBG5leHQYAiABKAESDQoFY291bnQYAyABKAESCwoDY3V0GAQgASgIIskBCgdGYWlsdXJlEg4KBm9mZnNldBgBIAEoARIRCglvcmRlcl9rZXkYAiABKAkSLAoFc3RhdGUYAyABKA4yHS5nYW50cnkuc3RvcmUudjEuRmFpbHVyZVN0YXRlEhAKCGF0dGVtcHRzGAQgASgNEg0KBWVycm9yGAUgASgJEhMKC3JldHJ5X2F0X21zGAYgASgBEhMKC2RlYWRfbGV0dGVyGAcgASgBEhAKCHByaW9yaXR5GAggASgNEhAKCGRlZmVycmVkGBQgASgIIsUBChBEZWFkTGV0dGVyU3RvcmVkEhAKCGdyb3VwX2lkGAEgASgJEg4KBm1lbWJlchgCIAEoCRIOCgZudW1iZXIYAyABKAESKgoEaGVsZBgEIAEoCzIcLmdhbnRyeS5zdG9yZS52MS5IZWxkTWVzc2FnZRIOCgZvZmZzZXQYBSABKAESEAoIYXR0ZW1wdHMYBiABKA0SDQoFZXJyb3IYByABKAkSEgoKZGllZF9hdF9tcxgIIAEoARIOCgZibG9ja3MYCSABKAgiRAoEVHJpbRIQCgh0b3BpY19pZBgBIAEoCRIqCgZxdWV1ZXMYAiADKAsyGi5nYW50cnkuc3RvcmUudjEuUXVldWVUcmltImEKCVF1ZXVlVHJpbRINCgVxdWV1ZRgBIAEoDRIQCghlYXJsaWVzdBgCIAEoARINCgVieXRlcxgDIAEoARIWCgloZWxkX2Zyb20YBCABKAFIAIgBAUIMCgpfaGVsZF9mcm9tIqECCg5TZWdtZW50UmVtb3ZlZBIMCgRiYXNlGAEgASgBEgsKA2VuZBgCIAEoARJLCg9sb3N0X3Rocm91Z2hfbXMYAyADKAsyMi5nYW50cnkuc3RvcmUudjEuU2VnbWVudFJlbW92ZWQuTG9zdFRocm91Z2hNc0VudHJ5EkAKCXJ1bl9ieXRlcxgEIAMoCzItLmdhbnRyeS5zdG9yZS52MS5TZWdtZW50UmVtb3ZlZC5SdW5CeXRlc0VudHJ5GjQKEkxvc3RUaHJvdWdoTXNFbnRyeRILCgNrZXkYASABKAkSDQoFdmFsdWUYAiABKAE6AjgBGi8KDVJ1bkJ5dGVzRW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgBOgI4ASK8AQoNT2Zmc2V0c0p1bXBlZBIQCgh0b3BpY19pZBgBIAEoCRI2CgRuZXh0GAIgAygLMiguZ2FudHJ5LnN0b3JlLnYxLk9mZnNldHNKdW1wZWQuTmV4dEVudHJ5EiMKBWNhdXNlGAMgASgOMhQuZ2FudHJ5LnYxLkp1bXBDYXVzZRIPCgd0aW1lX21zGAQgASgBGisKCU5leHRFbnRyeRILCgNrZXkYASABKA0SDQoFdmFsdWUYAiABKAE6AjgBImkKC0JhdGNoU3RvcmVkEhAKCHByb2R1Y2VyGAEgASgMEg4KBm51bWJlchgCIAEoARIVCg1maXJzdF9wZW5kaW5nGAMgASgBEg8KB3RpbWVfbXMYBCABKAESEAoIcmVjZWlwdHMYBSABKAwiZAoPSWRlbXBvdGVuY3lLZXlzEhAKCHRvcGljX2lkGAEgASgJEg8KB3RpbWVfbXMYAiABKAESDAoEa2V5cxgDIAMoCRIQCghyZWNlaXB0cxgEIAEoDBIOCgZzY29wZXMYBSADKAkiPQoJVGltZXJTbG90Eg0KBXdoZWVsGAEgASgNEhEKCWR1ZV9hdF9tcxgCIAEoARIOCgZudW1iZXIYAyABKAEiiQEKB0RlbGF5ZWQSKgoEaGVsZBgBIAEoCzIcLmdhbnRyeS5zdG9yZS52MS5IZWxkTWVzc2FnZRIoCgRzbG90GAIgASgLMhouZ2FudHJ5LnN0b3JlLnYxLlRpbWVyU2xvdBIVCg1oYXNfb3duX3doZWVsGAMgASgIEhEKCWZvbGxvd2luZxgEIAMoDCKXAQoORGVsYXlDYW5jZWxsZWQSEAoIdG9waWNfaWQYASABKAkSIwoCaWQYAiABKAsyFy5nYW50cnkuc3RvcmUudjEuU2VyaWFsEigKBHNsb3QYAyABKAsyGi5nYW50cnkuc3RvcmUudjEuVGltZXJTbG90Eg8KB3RpbWVfbXMYBCABKAESEwoLbG9va3VwX2tleXMYFCADKAkiqQEKC1RpbWVyc0ZpcmVkEisKB3Rocm91Z2gYASABKAsyGi5nYW50cnkuc3RvcmUudjEuVGltZXJTbG90EjwKCGVucXVldWVkGAIgAygLMiouZ2FudHJ5LnN0b3JlLnYxLlRpbWVyc0ZpcmVkLkVucXVldWVkRW50cnkaLwoNRW5xdWV1ZWRFbnRyeRILCgNrZXkYASABKAkSDQoFdmFsdWUYAiABKAE6AjgBInQKClRpbWVyc0xvc3QSNwoGY291bnRzGAEgAygLMicuZ2FudHJ5LnN0b3JlLnYxLlRpbWVyc0xvc3QuQ291bnRzRW50cnkaLQoLQ291bnRzRW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgBOgI4ASKJAQoESGFsZhIqCgRoZWxkGAEgASgLMhwuZ2FudHJ5LnN0b3JlLnYxLkhlbGRNZXNzYWdlEigKBHBsYW4YAiABKAsyGi5nYW50cnkuc3RvcmUudjEuQ2hlY2tQbGFuEisKBm90aGVycxgDIAMoCzIbLmdhbnRyeS5zdG9yZS52MS5Ub3BpY0JhdGNoIk8KClRvcGljQmF0Y2gSLwoFdG9waWMYASABKAsyIC5nYW50cnkuc3RvcmUudjEuVG9waWNEZWZpbml0aW9uEhAKCG1lc3NhZ2VzGAIgASgMIpACCgtPdXRib3hCYXRjaBIjCgJpZBgBIAEoCzIXLmdhbnRyeS5zdG9yZS52MS5TZXJpYWwSEAoIdG9waWNfaWQYAiABKAkSDQoFc2hhcmQYAyABKA0SEAoIcHJvZHVjZXIYBCABKAwSDgoGbnVtYmVyGAUgASgBEg0KBWNvdW50GAYgASgNEg0KBWJ5dGVzGAcgASgNEg8KB3RpbWVfbXMYCCABKAESEAoIZ3JvdXBfaWQYCSABKAkSLAoLdHJhbnNhY3Rpb24YCiABKAsyFy5nYW50cnkuc3RvcmUudjEuU2VyaWFsEioKBWJhdGNoGAsgASgLMhsuZ2FudHJ5LnN0b3JlLnYxLlRvcGljQmF0Y2giVwoKT3V0Ym94U2VudBIQCgh0b3BpY19pZBgBIAEoCRINCgVzaGFyZBgCIAEoDRIoCgd0aHJvdWdoGAMgASgLMhcuZ2FudHJ5LnN0b3JlLnYxLlNlcmlhbCK2AQoJQ2hlY2tQbGFuEg0KBWdyb3VwGAEgASgJEhAKCHByb2R1Y2VyGAIgASgJEhgKEG5leHRfY2hlY2tfYXRfbXMYAyABKAESEwoLaW50ZXJ2YWxfbXMYBCABKAESEgoKbWF4X2NoZWNrcxgFIAEoDRIOCgZjaGVja3MYBiABKA0SDQoFb3duZXIYByABKAkSEAoIbWVzc2FnZXMYCCABKA0SFAoMb3RoZXJfdG9waWNzGAkgAygJIkoKElRyYW5zYWN0aW9uQ2hlY2tlZBIjCgJpZBgBIAEoCzIXLmdhbnRyeS5zdG9yZS52MS5TZXJpYWwSDwoHdGltZV9tcxgCIAEoASKRAgoPVHJhbnNhY3Rpb25TdGVwEhAKCHRvcGljX2lkGAEgASgJEiMKAmlkGAIgASgLMhcuZ2FudHJ5LnN0b3JlLnYxLlNlcmlhbBIjCgdvdXRjb21lGAMgASgOMhIuZ2FudHJ5LnYxLk91dGNvbWUSDgoGbnVtYmVyGAQgASgBEg8KB3RpbWVfbXMYBSABKAESDQoFcXVldWUYBiABKA0SDgoGb2Zmc2V0GAcgASgBEg0KBWdyb3VwGAggASgJEgsKA3RhZxgJIAEoCRIRCglvcmRlcl9rZXkYCiABKAkSEwoLbG9va3VwX2tleXMYCyADKAkSDQoFb3duZXIYDCABKAkSDwoHcmFua19tcxgNIAEoASJzCgtSZXBseVN0b3JlZBIqCgRoZWxkGAEgASgLMhwuZ2FudHJ5LnN0b3JlLnYxLkhlbGRNZXNzYWdlEg4KBm9mZnNldBgCIAEoARIRCglyZXF1ZXN0ZXIYAyABKAESFQoNa2VlcF91bnRpbF9tcxgEIAEoASqGAQoOUHJlc2VuY2VDaGFuZ2USHwobUFJFU0VOQ0VfQ0hBTkdFX1VOU1BFQ0lGSUVEEAASGgoWUFJFU0VOQ0VfQ0hBTkdFX0pPSU5FRBABEhgKFFBSRVNFTkNFX0NIQU5HRV9MRUZUEAISHQoZUFJFU0VOQ0VfQ0hBTkdFX0ZPUkdPVFRFThADKn4KDEZhaWx1cmVTdGF0ZRIdChlGQUlMVVJFX1NUQVRFX1VOU1BFQ0lGSUVEEAASGgoWRkFJTFVSRV9TVEFURV9SRVRSWUlORxABEhsKF0ZBSUxVUkVfU1RBVEVfRVhIQVVTVEVEEAISFgoSRkFJTFVSRV9TVEFURV9ERUFEEANiBnByb3RvMw", [file_gantry_store_v1_definitions, file_gantry_store_v1_history, file_gantry_v1_topic, file_gantry_v1_transaction]);
+  fileDesc("Ch1nYW50cnkvc3RvcmUvdjEvcmVjb3Jkcy5wcm90bxIPZ2FudHJ5LnN0b3JlLnYxIsgLCgZSZWNvcmQSNgoNZXBvY2hfc3RhcnRlZBgBIAEoCzIdLmdhbnRyeS5zdG9yZS52MS5FcG9jaFN0YXJ0ZWRIABI5Cg10b3BpY19kZWZpbmVkGAIgASgLMiAuZ2FudHJ5LnN0b3JlLnYxLlRvcGljRGVmaW5pdGlvbkgAEhcKDXRvcGljX2Ryb3BwZWQYAyABKAlIABI2Cg1ncm91cF9kZWZpbmVkGAQgASgLMh0uZ2FudHJ5LnN0b3JlLnYxLkdyb3VwRGVmaW5lZEgAEhcKDWdyb3VwX2Ryb3BwZWQYBSABKAlIABItCghwcmVzZW5jZRgGIAEoCzIZLmdhbnRyeS5zdG9yZS52MS5QcmVzZW5jZUgAEi0KCHByb2dyZXNzGAcgASgLMhkuZ2FudHJ5LnN0b3JlLnYxLlByb2dyZXNzSAASJQoEdHJpbRgIIAEoCzIVLmdhbnRyeS5zdG9yZS52MS5UcmltSAASNAoMdGltZXJzX2ZpcmVkGAkgASgLMhwuZ2FudHJ5LnN0b3JlLnYxLlRpbWVyc0ZpcmVkSAASQgoTdHJhbnNhY3Rpb25fY2hlY2tlZBgKIAEoCzIjLmdhbnRyeS5zdG9yZS52MS5UcmFuc2FjdGlvbkNoZWNrZWRIABI6Cg9zZWdtZW50X3JlbW92ZWQYCyABKAsyHy5nYW50cnkuc3RvcmUudjEuU2VnbWVudFJlbW92ZWRIABI4Cg5vZmZzZXRzX2p1bXBlZBgMIAEoCzIeLmdhbnRyeS5zdG9yZS52MS5PZmZzZXRzSnVtcGVkSAASMgoLdGltZXJzX2xvc3QYDSABKAsyGy5nYW50cnkuc3RvcmUudjEuVGltZXJzTG9zdEgAEjAKCmNsb2NrX3N0ZXAYDiABKAsyGi5nYW50cnkuc3RvcmUudjEuQ2xvY2tTdGVwSAASFgoMaGlzdG9yeV9rZXB0GBQgASgISAASMAoKa2V5c19tb3ZlZBgZIAEoCzIaLmdhbnRyeS5zdG9yZS52MS5LZXlzTW92ZWRIABIyCgtvdXRib3hfc2VudBgcIAEoCzIbLmdhbnRyeS5zdG9yZS52MS5PdXRib3hTZW50SAASNgoNcXVldWVzX2xvY2tlZBgeIAEoCzIdLmdhbnRyeS5zdG9yZS52MS5RdWV1ZXNMb2NrZWRIABI0CgxiYXRjaF9zdG9yZWQYICABKAsyHC5nYW50cnkuc3RvcmUudjEuQmF0Y2hTdG9yZWRIABI8ChBpZGVtcG90ZW5jeV9rZXlzGCEgASgLMiAuZ2FudHJ5LnN0b3JlLnYxLklkZW1wb3RlbmN5S2V5c0gAEjgKC2RlYWRfbGV0dGVyGCIgASgLMiEuZ2FudHJ5LnN0b3JlLnYxLkRlYWRMZXR0ZXJTdG9yZWRIABIrCgdkZWxheWVkGCMgASgLMhguZ2FudHJ5LnN0b3JlLnYxLkRlbGF5ZWRIABI6Cg9kZWxheV9jYW5jZWxsZWQYJCABKAsyHy5nYW50cnkuc3RvcmUudjEuRGVsYXlDYW5jZWxsZWRIABIlCgRoYWxmGCUgASgLMhUuZ2FudHJ5LnN0b3JlLnYxLkhhbGZIABI8ChB0cmFuc2FjdGlvbl9zdGVwGCYgASgLMiAuZ2FudHJ5LnN0b3JlLnYxLlRyYW5zYWN0aW9uU3RlcEgAEi0KBXJlcGx5GCggASgLMhwuZ2FudHJ5LnN0b3JlLnYxLlJlcGx5U3RvcmVkSAASMAoHaGlzdG9yeRgwIAEoCzIdLmdhbnRyeS5zdG9yZS52MS5IaXN0b3J5RW50cnlIABI0CgxmYWlsdXJlX3BhZ2UYMSABKAsyHC5nYW50cnkuc3RvcmUudjEuRmFpbHVyZVBhZ2VIABI0CgxvdXRib3hfYmF0Y2gYOCABKAsyHC5nYW50cnkuc3RvcmUudjEuT3V0Ym94QmF0Y2hIAEIHCgVldmVudCInCgZTZXJpYWwSDQoFZXBvY2gYASABKA0SDgoGc2VyaWFsGAIgASgBInoKC0hlbGRNZXNzYWdlEhAKCHRvcGljX2lkGAEgASgJEg0KBXF1ZXVlGAIgASgNEiMKAmlkGAMgASgLMhcuZ2FudHJ5LnN0b3JlLnYxLlNlcmlhbBIUCgxzdG9yZWRfYXRfbXMYBCABKAESDwoHbWVzc2FnZRgFIAEoDCIrCglDbG9ja1N0ZXASDwoHZnJvbV9tcxgBIAEoARINCgV0b19tcxgCIAEoASK7AQoJS2V5c01vdmVkEhAKCHRvcGljX2lkGAEgASgJEgwKBGZyb20YAiABKA0SCgoCdG8YAyABKA0SMgoEZW5kcxgEIAMoCzIkLmdhbnRyeS5zdG9yZS52MS5LZXlzTW92ZWQuRW5kc0VudHJ5Eg8KB3N0YXlpbmcYBSADKAcSEAoIYWxsX3N0YXkYBiABKAgaKwoJRW5kc0VudHJ5EgsKA2tleRgBIAEoDRINCgV2YWx1ZRgCIAEoAToCOAEiTwoMUXVldWVzTG9ja2VkEhAKCHRvcGljX2lkGAEgASgJEg0KBWdyb3VwGAIgASgJEg4KBnF1ZXVlcxgDIAMoDRIOCgZjbGllbnQYBCABKAkiQwoMRXBvY2hTdGFydGVkEg0KBWVwb2NoGAEgASgNEg8KB3RpbWVfbXMYAiABKAESEwoLc2NvcGVzX2tleXMYAyABKAgivwEKDEdyb3VwRGVmaW5lZBI0CgpkZWZpbml0aW9uGAEgASgLMiAuZ2FudHJ5LnN0b3JlLnYxLkdyb3VwRGVmaW5pdGlvbhI5CgZzdGFydHMYAiADKAsyKS5nYW50cnkuc3RvcmUudjEuR3JvdXBEZWZpbmVkLlN0YXJ0c0VudHJ5Eg8KB3RpbWVfbXMYAyABKAEaLQoLU3RhcnRzRW50cnkSCwoDa2V5GAEgASgNEg0KBXZhbHVlGAIgASgBOgI4ASK6AgoIUHJlc2VuY2USEAoIZ3JvdXBfaWQYASABKAkSDgoGbWVtYmVyGAIgASgJEi8KBmNoYW5nZRgDIAEoDjIfLmdhbnRyeS5zdG9yZS52MS5QcmVzZW5jZUNoYW5nZRIPCgd0aW1lX21zGAQgASgBEjUKBnN0YXJ0cxgFIAMoCzIlLmdhbnRyeS5zdG9yZS52MS5QcmVzZW5jZS5TdGFydHNFbnRyeRI1CgZtaXNzZWQYBiADKAsyJS5nYW50cnkuc3RvcmUudjEuUHJlc2VuY2UuTWlzc2VkRW50cnkaLQoLU3RhcnRzRW50cnkSCwoDa2V5GAEgASgNEg0KBXZhbHVlGAIgASgBOgI4ARotCgtNaXNzZWRFbnRyeRILCgNrZXkYASABKA0SDQoFdmFsdWUYAiABKAE6AjgBImoKCFByb2dyZXNzEhAKCGdyb3VwX2lkGAEgASgJEg4KBm1lbWJlchgCIAEoCRIsCgZxdWV1ZXMYAyADKAsyHC5nYW50cnkuc3RvcmUudjEuUXVldWVDaGFuZ2USDgoGcGFzc2VkGAQgASgMIs8DCgtRdWV1ZUNoYW5nZRINCgVxdWV1ZRgBIAEoDRIOCgZwYXNzZWQYAiADKAESKgoGcGFya2VkGAMgAygLMhouZ2FudHJ5LnN0b3JlLnYxLlBhcmtlZEtleRIrCgh1bnBhcmtlZBgEIAMoCzIZLmdhbnRyeS5zdG9yZS52MS5VbnBhcmtlZBIqCghmYWlsdXJlcxgFIAMoCzIYLmdhbnRyeS5zdG9yZS52MS5GYWlsdXJlEhAKCHJlc29sdmVkGAYgAygBEhEKCXN1c3BlY3RlZBgHIAMoARIPCgd0cnVzdGVkGAggAygBEg8KB3Jldml2ZWQYCSADKAESDgoGbWlzc2VkGAogASgBEg8KB3NraXBwZWQYCyABKAESKAoFbG9hZHMYDCADKAsyGS5nYW50cnkuc3RvcmUudjEuUGFnZUxvYWQSDwoHZXhwaXJlZBgNIAEoARIUCgxwYWNrc19wYXNzZWQYDiABKAgSMwoNcGFzc2VkX2Jsb2NrcxgPIAMoCzIcLmdhbnRyeS5zdG9yZS52MS5QYXNzZWRCbG9jaxIuCgpvZmZzZXRfdXNlGBQgASgOMhouZ2FudHJ5LnN0b3JlLnYxLk9mZnNldFVzZSIqCgtQYXNzZWRCbG9jaxINCgVpbmRleBgBIAEoARIMCgRiaXRzGAIgASgMIv0BCgtGYWlsdXJlUGFnZRIQCghncm91cF9pZBgBIAEoCRIOCgZtZW1iZXIYAiABKAkSDQoFcXVldWUYAyABKA0SEAoIcG9zaXRpb24YBCABKAESDwoHb2Zmc2V0cxgFIAMoARITCgtyZXRyeV9hdF9tcxgGIAMoARIQCghhdHRlbXB0cxgHIAMoDRIOCgZlcnJvcnMYCCADKAkSFQoNZXJyb3JfaW5kZXhlcxgJIAMoDRISCgpvcmRlcl9rZXlzGAogAygJEhQKDGRlYWRfbGV0dGVycxgLIAMoARIQCghwcmlvcml0eRgMIAEoDRIQCghkZWZlcnJlZBgUIAEoCCJACghQYWdlTG9hZBIQCghwb3NpdGlvbhgBIAEoARIPCgdvZmZzZXRzGAIgAygBEhEKCWR1ZV9hdF9tcxgDIAEoASJnCglQYXJrZWRLZXkSCwoDa2V5GAEgASgJEgwKBGZyb20YAiABKAESDwoHdGhyb3VnaBgDIAEoARINCgVjb3VudBgEIAEoARILCgNjdXQYBSABKAgSEgoKcmVmaWx0ZXJlZBgGIAEoCCJBCghVbnBhcmtlZBILCgNrZXkYASABKAkSDAoEbmV4dBgCIAEoARINCgVjb3VudBgDIAEoARILCgNjdXQYBCABKAgiyQEKB0ZhaWx1cmUSDgoGb2Zmc2V0GAEgASgBEhEKCW9yZGVyX2tleRgCIAEoCRIsCgVzdGF0ZRgDIAEoDjIdLmdhbnRyeS5zdG9yZS52MS5GYWlsdXJlU3RhdGUSEAoIYXR0ZW1wdHMYBCABKA0SDQoFZXJyb3IYBSABKAkSEwoLcmV0cnlfYXRfbXMYBiABKAESEwoLZGVhZF9sZXR0ZXIYByABKAESEAoIcHJpb3JpdHkYCCABKA0SEAoIZGVmZXJyZWQYFCABKAgixQEKEERlYWRMZXR0ZXJTdG9yZWQSEAoIZ3JvdXBfaWQYASABKAkSDgoGbWVtYmVyGAIgASgJEg4KBm51bWJlchgDIAEoARIqCgRoZWxkGAQgASgLMhwuZ2FudHJ5LnN0b3JlLnYxLkhlbGRNZXNzYWdlEg4KBm9mZnNldBgFIAEoARIQCghhdHRlbXB0cxgGIAEoDRINCgVlcnJvchgHIAEoCRISCgpkaWVkX2F0X21zGAggASgBEg4KBmJsb2NrcxgJIAEoCCJECgRUcmltEhAKCHRvcGljX2lkGAEgASgJEioKBnF1ZXVlcxgCIAMoCzIaLmdhbnRyeS5zdG9yZS52MS5RdWV1ZVRyaW0iYQoJUXVldWVUcmltEg0KBXF1ZXVlGAEgASgNEhAKCGVhcmxpZXN0GAIgASgBEg0KBWJ5dGVzGAMgASgBEhYKCWhlbGRfZnJvbRgEIAEoAUgAiAEBQgwKCl9oZWxkX2Zyb20ioQIKDlNlZ21lbnRSZW1vdmVkEgwKBGJhc2UYASABKAESCwoDZW5kGAIgASgBEksKD2xvc3RfdGhyb3VnaF9tcxgDIAMoCzIyLmdhbnRyeS5zdG9yZS52MS5TZWdtZW50UmVtb3ZlZC5Mb3N0VGhyb3VnaE1zRW50cnkSQAoJcnVuX2J5dGVzGAQgAygLMi0uZ2FudHJ5LnN0b3JlLnYxLlNlZ21lbnRSZW1vdmVkLlJ1bkJ5dGVzRW50cnkaNAoSTG9zdFRocm91Z2hNc0VudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoAToCOAEaLwoNUnVuQnl0ZXNFbnRyeRILCgNrZXkYASABKAkSDQoFdmFsdWUYAiABKAE6AjgBIrwBCg1PZmZzZXRzSnVtcGVkEhAKCHRvcGljX2lkGAEgASgJEjYKBG5leHQYAiADKAsyKC5nYW50cnkuc3RvcmUudjEuT2Zmc2V0c0p1bXBlZC5OZXh0RW50cnkSIwoFY2F1c2UYAyABKA4yFC5nYW50cnkudjEuSnVtcENhdXNlEg8KB3RpbWVfbXMYBCABKAEaKwoJTmV4dEVudHJ5EgsKA2tleRgBIAEoDRINCgV2YWx1ZRgCIAEoAToCOAEiaQoLQmF0Y2hTdG9yZWQSEAoIcHJvZHVjZXIYASABKAwSDgoGbnVtYmVyGAIgASgBEhUKDWZpcnN0X3BlbmRpbmcYAyABKAESDwoHdGltZV9tcxgEIAEoARIQCghyZWNlaXB0cxgFIAEoDCJkCg9JZGVtcG90ZW5jeUtleXMSEAoIdG9waWNfaWQYASABKAkSDwoHdGltZV9tcxgCIAEoARIMCgRrZXlzGAMgAygJEhAKCHJlY2VpcHRzGAQgASgMEg4KBnNjb3BlcxgFIAMoCSI9CglUaW1lclNsb3QSDQoFd2hlZWwYASABKA0SEQoJZHVlX2F0X21zGAIgASgBEg4KBm51bWJlchgDIAEoASKJAQoHRGVsYXllZBIqCgRoZWxkGAEgASgLMhwuZ2FudHJ5LnN0b3JlLnYxLkhlbGRNZXNzYWdlEigKBHNsb3QYAiABKAsyGi5nYW50cnkuc3RvcmUudjEuVGltZXJTbG90EhUKDWhhc19vd25fd2hlZWwYAyABKAgSEQoJZm9sbG93aW5nGAQgAygMIpcBCg5EZWxheUNhbmNlbGxlZBIQCgh0b3BpY19pZBgBIAEoCRIjCgJpZBgCIAEoCzIXLmdhbnRyeS5zdG9yZS52MS5TZXJpYWwSKAoEc2xvdBgDIAEoCzIaLmdhbnRyeS5zdG9yZS52MS5UaW1lclNsb3QSDwoHdGltZV9tcxgEIAEoARITCgtsb29rdXBfa2V5cxgUIAMoCSKpAQoLVGltZXJzRmlyZWQSKwoHdGhyb3VnaBgBIAEoCzIaLmdhbnRyeS5zdG9yZS52MS5UaW1lclNsb3QSPAoIZW5xdWV1ZWQYAiADKAsyKi5nYW50cnkuc3RvcmUudjEuVGltZXJzRmlyZWQuRW5xdWV1ZWRFbnRyeRovCg1FbnF1ZXVlZEVudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoAToCOAEidAoKVGltZXJzTG9zdBI3CgZjb3VudHMYASADKAsyJy5nYW50cnkuc3RvcmUudjEuVGltZXJzTG9zdC5Db3VudHNFbnRyeRotCgtDb3VudHNFbnRyeRILCgNrZXkYASABKAkSDQoFdmFsdWUYAiABKAE6AjgBIokBCgRIYWxmEioKBGhlbGQYASABKAsyHC5nYW50cnkuc3RvcmUudjEuSGVsZE1lc3NhZ2USKAoEcGxhbhgCIAEoCzIaLmdhbnRyeS5zdG9yZS52MS5DaGVja1BsYW4SKwoGb3RoZXJzGAMgAygLMhsuZ2FudHJ5LnN0b3JlLnYxLlRvcGljQmF0Y2giTwoKVG9waWNCYXRjaBIvCgV0b3BpYxgBIAEoCzIgLmdhbnRyeS5zdG9yZS52MS5Ub3BpY0RlZmluaXRpb24SEAoIbWVzc2FnZXMYAiABKAwikAIKC091dGJveEJhdGNoEiMKAmlkGAEgASgLMhcuZ2FudHJ5LnN0b3JlLnYxLlNlcmlhbBIQCgh0b3BpY19pZBgCIAEoCRINCgVzaGFyZBgDIAEoDRIQCghwcm9kdWNlchgEIAEoDBIOCgZudW1iZXIYBSABKAESDQoFY291bnQYBiABKA0SDQoFYnl0ZXMYByABKA0SDwoHdGltZV9tcxgIIAEoARIQCghncm91cF9pZBgJIAEoCRIsCgt0cmFuc2FjdGlvbhgKIAEoCzIXLmdhbnRyeS5zdG9yZS52MS5TZXJpYWwSKgoFYmF0Y2gYCyABKAsyGy5nYW50cnkuc3RvcmUudjEuVG9waWNCYXRjaCJXCgpPdXRib3hTZW50EhAKCHRvcGljX2lkGAEgASgJEg0KBXNoYXJkGAIgASgNEigKB3Rocm91Z2gYAyABKAsyFy5nYW50cnkuc3RvcmUudjEuU2VyaWFsIrYBCglDaGVja1BsYW4SDQoFZ3JvdXAYASABKAkSEAoIcHJvZHVjZXIYAiABKAkSGAoQbmV4dF9jaGVja19hdF9tcxgDIAEoARITCgtpbnRlcnZhbF9tcxgEIAEoARISCgptYXhfY2hlY2tzGAUgASgNEg4KBmNoZWNrcxgGIAEoDRINCgVvd25lchgHIAEoCRIQCghtZXNzYWdlcxgIIAEoDRIUCgxvdGhlcl90b3BpY3MYCSADKAkiSgoSVHJhbnNhY3Rpb25DaGVja2VkEiMKAmlkGAEgASgLMhcuZ2FudHJ5LnN0b3JlLnYxLlNlcmlhbBIPCgd0aW1lX21zGAIgASgBIpECCg9UcmFuc2FjdGlvblN0ZXASEAoIdG9waWNfaWQYASABKAkSIwoCaWQYAiABKAsyFy5nYW50cnkuc3RvcmUudjEuU2VyaWFsEiMKB291dGNvbWUYAyABKA4yEi5nYW50cnkudjEuT3V0Y29tZRIOCgZudW1iZXIYBCABKAESDwoHdGltZV9tcxgFIAEoARINCgVxdWV1ZRgGIAEoDRIOCgZvZmZzZXQYByABKAESDQoFZ3JvdXAYCCABKAkSCwoDdGFnGAkgASgJEhEKCW9yZGVyX2tleRgKIAEoCRITCgtsb29rdXBfa2V5cxgLIAMoCRINCgVvd25lchgMIAEoCRIPCgdyYW5rX21zGA0gASgBInMKC1JlcGx5U3RvcmVkEioKBGhlbGQYASABKAsyHC5nYW50cnkuc3RvcmUudjEuSGVsZE1lc3NhZ2USDgoGb2Zmc2V0GAIgASgBEhEKCXJlcXVlc3RlchgDIAEoARIVCg1rZWVwX3VudGlsX21zGAQgASgBKoYBCg5QcmVzZW5jZUNoYW5nZRIfChtQUkVTRU5DRV9DSEFOR0VfVU5TUEVDSUZJRUQQABIaChZQUkVTRU5DRV9DSEFOR0VfSk9JTkVEEAESGAoUUFJFU0VOQ0VfQ0hBTkdFX0xFRlQQAhIdChlQUkVTRU5DRV9DSEFOR0VfRk9SR09UVEVOEAMqVwoJT2Zmc2V0VXNlEhoKFk9GRlNFVF9VU0VfVU5TUEVDSUZJRUQQABIYChRPRkZTRVRfVVNFX0ZPTExPV0lORxABEhQKEE9GRlNFVF9VU0VfTU9WRUQQAip+CgxGYWlsdXJlU3RhdGUSHQoZRkFJTFVSRV9TVEFURV9VTlNQRUNJRklFRBAAEhoKFkZBSUxVUkVfU1RBVEVfUkVUUllJTkcQARIbChdGQUlMVVJFX1NUQVRFX0VYSEFVU1RFRBACEhYKEkZBSUxVUkVfU1RBVEVfREVBRBADYgZwcm90bzM", [file_gantry_store_v1_definitions, file_gantry_store_v1_history, file_gantry_v1_topic, file_gantry_v1_transaction]);
 
 /**
  * @generated from message gantry.store.v1.Record
@@ -137,6 +137,12 @@ export type Record = Message<"gantry.store.v1.Record"> & {
      */
     value: OutboxSent;
     case: "outboxSent";
+  } | {
+    /**
+     * @generated from field: gantry.store.v1.QueuesLocked queues_locked = 30;
+     */
+    value: QueuesLocked;
+    case: "queuesLocked";
   } | {
     /**
      * These are also found through the Index, and carried forward while they are live.
@@ -356,6 +362,44 @@ export const KeysMovedSchema: GenMessage<KeysMoved> = /*@__PURE__*/
   messageDesc(file_gantry_store_v1_records, 4);
 
 /**
+ * A client has locked these queues for a group, which need not exist yet. Format version 2.
+ *
+ * @generated from message gantry.store.v1.QueuesLocked
+ */
+export type QueuesLocked = Message<"gantry.store.v1.QueuesLocked"> & {
+  /**
+   * @generated from field: string topic_id = 1;
+   */
+  topicId: string;
+
+  /**
+   * The group's name.
+   *
+   * @generated from field: string group = 2;
+   */
+  group: string;
+
+  /**
+   * @generated from field: repeated uint32 queues = 3;
+   */
+  queues: number[];
+
+  /**
+   * Empty: they are free.
+   *
+   * @generated from field: string client = 4;
+   */
+  client: string;
+};
+
+/**
+ * Describes the message gantry.store.v1.QueuesLocked.
+ * Use `create(QueuesLockedSchema)` to create a new message.
+ */
+export const QueuesLockedSchema: GenMessage<QueuesLocked> = /*@__PURE__*/
+  messageDesc(file_gantry_store_v1_records, 5);
+
+/**
  * Every member of the last epoch is gone.
  *
  * @generated from message gantry.store.v1.EpochStarted
@@ -384,7 +428,7 @@ export type EpochStarted = Message<"gantry.store.v1.EpochStarted"> & {
  * Use `create(EpochStartedSchema)` to create a new message.
  */
 export const EpochStartedSchema: GenMessage<EpochStarted> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 5);
+  messageDesc(file_gantry_store_v1_records, 6);
 
 /**
  * Logged again unchanged, it records that the shard was up until time_ms, which counts towards max_idle_ms.
@@ -415,7 +459,7 @@ export type GroupDefined = Message<"gantry.store.v1.GroupDefined"> & {
  * Use `create(GroupDefinedSchema)` to create a new message.
  */
 export const GroupDefinedSchema: GenMessage<GroupDefined> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 6);
+  messageDesc(file_gantry_store_v1_records, 7);
 
 /**
  * A subscription got its first member or lost its last. A shared group is one subscription, with an empty member name;
@@ -464,7 +508,7 @@ export type Presence = Message<"gantry.store.v1.Presence"> & {
  * Use `create(PresenceSchema)` to create a new message.
  */
 export const PresenceSchema: GenMessage<Presence> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 7);
+  messageDesc(file_gantry_store_v1_records, 8);
 
 /**
  * @generated from message gantry.store.v1.Progress
@@ -498,7 +542,7 @@ export type Progress = Message<"gantry.store.v1.Progress"> & {
  * Use `create(ProgressSchema)` to create a new message.
  */
 export const ProgressSchema: GenMessage<Progress> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 8);
+  messageDesc(file_gantry_store_v1_records, 9);
 
 /**
  * Applied in the order of the fields.
@@ -600,6 +644,13 @@ export type QueueChange = Message<"gantry.store.v1.QueueChange"> & {
    * @generated from field: repeated gantry.store.v1.PassedBlock passed_blocks = 15;
    */
   passedBlocks: PassedBlock[];
+
+  /**
+   * Format version 2. Unspecified changes nothing.
+   *
+   * @generated from field: gantry.store.v1.OffsetUse offset_use = 20;
+   */
+  offsetUse: OffsetUse;
 };
 
 /**
@@ -607,7 +658,7 @@ export type QueueChange = Message<"gantry.store.v1.QueueChange"> & {
  * Use `create(QueueChangeSchema)` to create a new message.
  */
 export const QueueChangeSchema: GenMessage<QueueChange> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 9);
+  messageDesc(file_gantry_store_v1_records, 10);
 
 /**
  * 4,096 offsets from index * 4,096 on, as one bit each, lowest first.
@@ -631,7 +682,7 @@ export type PassedBlock = Message<"gantry.store.v1.PassedBlock"> & {
  * Use `create(PassedBlockSchema)` to create a new message.
  */
 export const PassedBlockSchema: GenMessage<PassedBlock> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 10);
+  messageDesc(file_gantry_store_v1_records, 11);
 
 /**
  * Failures of one queue that leave memory, in due order. All wait for a retry, and none is in a sequence. Each list has
@@ -725,7 +776,7 @@ export type FailurePage = Message<"gantry.store.v1.FailurePage"> & {
  * Use `create(FailurePageSchema)` to create a new message.
  */
 export const FailurePageSchema: GenMessage<FailurePage> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 11);
+  messageDesc(file_gantry_store_v1_records, 12);
 
 /**
  * Failures leave their page. The same change sets each again, or resolves it.
@@ -758,7 +809,7 @@ export type PageLoad = Message<"gantry.store.v1.PageLoad"> & {
  * Use `create(PageLoadSchema)` to create a new message.
  */
 export const PageLoadSchema: GenMessage<PageLoad> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 12);
+  messageDesc(file_gantry_store_v1_records, 13);
 
 /**
  * The messages with this order key from offset `from` through offset `through` wait in the log.
@@ -806,7 +857,7 @@ export type ParkedKey = Message<"gantry.store.v1.ParkedKey"> & {
  * Use `create(ParkedKeySchema)` to create a new message.
  */
 export const ParkedKeySchema: GenMessage<ParkedKey> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 13);
+  messageDesc(file_gantry_store_v1_records, 14);
 
 /**
  * `count` messages of a parked key, all below offset `next`, are parked no longer.
@@ -840,7 +891,7 @@ export type Unparked = Message<"gantry.store.v1.Unparked"> & {
  * Use `create(UnparkedSchema)` to create a new message.
  */
 export const UnparkedSchema: GenMessage<Unparked> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 14);
+  messageDesc(file_gantry_store_v1_records, 15);
 
 /**
  * A message that has failed or was deferred, and is not settled.
@@ -907,7 +958,7 @@ export type Failure = Message<"gantry.store.v1.Failure"> & {
  * Use `create(FailureSchema)` to create a new message.
  */
 export const FailureSchema: GenMessage<Failure> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 15);
+  messageDesc(file_gantry_store_v1_records, 16);
 
 /**
  * Has its own copy of the message, and so outlives the topic's retention.
@@ -968,7 +1019,7 @@ export type DeadLetterStored = Message<"gantry.store.v1.DeadLetterStored"> & {
  * Use `create(DeadLetterStoredSchema)` to create a new message.
  */
 export const DeadLetterStoredSchema: GenMessage<DeadLetterStored> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 16);
+  messageDesc(file_gantry_store_v1_records, 17);
 
 /**
  * @generated from message gantry.store.v1.Trim
@@ -990,7 +1041,7 @@ export type Trim = Message<"gantry.store.v1.Trim"> & {
  * Use `create(TrimSchema)` to create a new message.
  */
 export const TrimSchema: GenMessage<Trim> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 17);
+  messageDesc(file_gantry_store_v1_records, 18);
 
 /**
  * @generated from message gantry.store.v1.QueueTrim
@@ -1026,7 +1077,7 @@ export type QueueTrim = Message<"gantry.store.v1.QueueTrim"> & {
  * Use `create(QueueTrimSchema)` to create a new message.
  */
 export const QueueTrimSchema: GenMessage<QueueTrim> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 18);
+  messageDesc(file_gantry_store_v1_records, 19);
 
 /**
  * The live records of positions [base, end) have been carried forward. Each replica of the shard deletes the file itself.
@@ -1064,7 +1115,7 @@ export type SegmentRemoved = Message<"gantry.store.v1.SegmentRemoved"> & {
  * Use `create(SegmentRemovedSchema)` to create a new message.
  */
 export const SegmentRemovedSchema: GenMessage<SegmentRemoved> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 19);
+  messageDesc(file_gantry_store_v1_records, 20);
 
 /**
  * Messages may be lost, so these queues go on past any offset that those can have had.
@@ -1098,7 +1149,7 @@ export type OffsetsJumped = Message<"gantry.store.v1.OffsetsJumped"> & {
  * Use `create(OffsetsJumpedSchema)` to create a new message.
  */
 export const OffsetsJumpedSchema: GenMessage<OffsetsJumped> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 20);
+  messageDesc(file_gantry_store_v1_records, 21);
 
 /**
  * The answer to one numbered batch, for a resend.
@@ -1139,7 +1190,7 @@ export type BatchStored = Message<"gantry.store.v1.BatchStored"> & {
  * Use `create(BatchStoredSchema)` to create a new message.
  */
 export const BatchStoredSchema: GenMessage<BatchStored> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 21);
+  messageDesc(file_gantry_store_v1_records, 22);
 
 /**
  * Appended when messages with keys are accepted, and again when a delayed or half one is enqueued.
@@ -1183,7 +1234,7 @@ export type IdempotencyKeys = Message<"gantry.store.v1.IdempotencyKeys"> & {
  * Use `create(IdempotencyKeysSchema)` to create a new message.
  */
 export const IdempotencyKeysSchema: GenMessage<IdempotencyKeys> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 22);
+  messageDesc(file_gantry_store_v1_records, 23);
 
 /**
  * A timer's place in firing order. A new wheel begins when the clock steps back behind the last one's cursor.
@@ -1214,7 +1265,7 @@ export type TimerSlot = Message<"gantry.store.v1.TimerSlot"> & {
  * Use `create(TimerSlotSchema)` to create a new message.
  */
 export const TimerSlotSchema: GenMessage<TimerSlot> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 23);
+  messageDesc(file_gantry_store_v1_records, 24);
 
 /**
  * @generated from message gantry.store.v1.Delayed
@@ -1250,7 +1301,7 @@ export type Delayed = Message<"gantry.store.v1.Delayed"> & {
  * Use `create(DelayedSchema)` to create a new message.
  */
 export const DelayedSchema: GenMessage<Delayed> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 24);
+  messageDesc(file_gantry_store_v1_records, 25);
 
 /**
  * @generated from message gantry.store.v1.DelayCancelled
@@ -1289,7 +1340,7 @@ export type DelayCancelled = Message<"gantry.store.v1.DelayCancelled"> & {
  * Use `create(DelayCancelledSchema)` to create a new message.
  */
 export const DelayCancelledSchema: GenMessage<DelayCancelled> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 25);
+  messageDesc(file_gantry_store_v1_records, 26);
 
 /**
  * Appended with the runs that enqueue the messages.
@@ -1317,7 +1368,7 @@ export type TimersFired = Message<"gantry.store.v1.TimersFired"> & {
  * Use `create(TimersFiredSchema)` to create a new message.
  */
 export const TimersFiredSchema: GenMessage<TimersFired> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 26);
+  messageDesc(file_gantry_store_v1_records, 27);
 
 /**
  * Damage has taken pending timers.
@@ -1338,7 +1389,7 @@ export type TimersLost = Message<"gantry.store.v1.TimersLost"> & {
  * Use `create(TimersLostSchema)` to create a new message.
  */
 export const TimersLostSchema: GenMessage<TimersLost> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 27);
+  messageDesc(file_gantry_store_v1_records, 28);
 
 /**
  * @generated from message gantry.store.v1.Half
@@ -1367,7 +1418,7 @@ export type Half = Message<"gantry.store.v1.Half"> & {
  * Use `create(HalfSchema)` to create a new message.
  */
 export const HalfSchema: GenMessage<Half> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 28);
+  messageDesc(file_gantry_store_v1_records, 29);
 
 /**
  * Messages for one topic, whose queues may be on any shard. Format version 2.
@@ -1393,7 +1444,7 @@ export type TopicBatch = Message<"gantry.store.v1.TopicBatch"> & {
  * Use `create(TopicBatchSchema)` to create a new message.
  */
 export const TopicBatchSchema: GenMessage<TopicBatch> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 29);
+  messageDesc(file_gantry_store_v1_records, 30);
 
 /**
  * Messages that an acknowledgement or a commit in the same append has sent to a shard that has yet to store them. Format
@@ -1469,7 +1520,7 @@ export type OutboxBatch = Message<"gantry.store.v1.OutboxBatch"> & {
  * Use `create(OutboxBatchSchema)` to create a new message.
  */
 export const OutboxBatchSchema: GenMessage<OutboxBatch> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 30);
+  messageDesc(file_gantry_store_v1_records, 31);
 
 /**
  * A shard has stored a topic's OutboxBatches up to and including one. Format version 2.
@@ -1498,7 +1549,7 @@ export type OutboxSent = Message<"gantry.store.v1.OutboxSent"> & {
  * Use `create(OutboxSentSchema)` to create a new message.
  */
 export const OutboxSentSchema: GenMessage<OutboxSent> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 31);
+  messageDesc(file_gantry_store_v1_records, 32);
 
 /**
  * @generated from message gantry.store.v1.CheckPlan
@@ -1560,7 +1611,7 @@ export type CheckPlan = Message<"gantry.store.v1.CheckPlan"> & {
  * Use `create(CheckPlanSchema)` to create a new message.
  */
 export const CheckPlanSchema: GenMessage<CheckPlan> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 32);
+  messageDesc(file_gantry_store_v1_records, 33);
 
 /**
  * One check-back has counted towards parking.
@@ -1584,7 +1635,7 @@ export type TransactionChecked = Message<"gantry.store.v1.TransactionChecked"> &
  * Use `create(TransactionCheckedSchema)` to create a new message.
  */
 export const TransactionCheckedSchema: GenMessage<TransactionChecked> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 33);
+  messageDesc(file_gantry_store_v1_records, 34);
 
 /**
  * A half message was prepared, or ended. A commit is appended with the run that enqueues the message.
@@ -1671,7 +1722,7 @@ export type TransactionStep = Message<"gantry.store.v1.TransactionStep"> & {
  * Use `create(TransactionStepSchema)` to create a new message.
  */
 export const TransactionStepSchema: GenMessage<TransactionStep> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 34);
+  messageDesc(file_gantry_store_v1_records, 35);
 
 /**
  * The first reply to a request. Format version 2.
@@ -1711,7 +1762,7 @@ export type ReplyStored = Message<"gantry.store.v1.ReplyStored"> & {
  * Use `create(ReplyStoredSchema)` to create a new message.
  */
 export const ReplyStoredSchema: GenMessage<ReplyStored> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 35);
+  messageDesc(file_gantry_store_v1_records, 36);
 
 /**
  * @generated from enum gantry.store.v1.PresenceChange
@@ -1743,6 +1794,40 @@ export enum PresenceChange {
  */
 export const PresenceChangeSchema: GenEnum<PresenceChange> = /*@__PURE__*/
   enumDesc(file_gantry_store_v1_records, 0);
+
+/**
+ * What a queue's progress means to consumers that keep their own offset in it.
+ *
+ * @generated from enum gantry.store.v1.OffsetUse
+ */
+export enum OffsetUse {
+  /**
+   * There has been none.
+   *
+   * @generated from enum value: OFFSET_USE_UNSPECIFIED = 0;
+   */
+  UNSPECIFIED = 0,
+
+  /**
+   * A seek turns this into the next.
+   *
+   * @generated from enum value: OFFSET_USE_FOLLOWING = 1;
+   */
+  FOLLOWING = 1,
+
+  /**
+   * They have yet to learn of a seek, so their commits do not count.
+   *
+   * @generated from enum value: OFFSET_USE_MOVED = 2;
+   */
+  MOVED = 2,
+}
+
+/**
+ * Describes the enum gantry.store.v1.OffsetUse.
+ */
+export const OffsetUseSchema: GenEnum<OffsetUse> = /*@__PURE__*/
+  enumDesc(file_gantry_store_v1_records, 1);
 
 /**
  * @generated from enum gantry.store.v1.FailureState
@@ -1777,5 +1862,5 @@ export enum FailureState {
  * Describes the enum gantry.store.v1.FailureState.
  */
 export const FailureStateSchema: GenEnum<FailureState> = /*@__PURE__*/
-  enumDesc(file_gantry_store_v1_records, 1);
+  enumDesc(file_gantry_store_v1_records, 2);
 

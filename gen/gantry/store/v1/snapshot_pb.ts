@@ -8,7 +8,7 @@ import type { GenFile, GenMessage } from "@bufbuild/protobuf/codegenv2";
 import { fileDesc, messageDesc } from "@bufbuild/protobuf/codegenv2";
 import type { GroupDefinition, TopicDefinition } from "./definitions_pb.js";
 import { file_gantry_store_v1_definitions } from "./definitions_pb.js";
-import type { Half, KeysMoved, OutboxBatch, QueueChange, TimerSlot } from "./records_pb.js";
+import type { Half, KeysMoved, OutboxBatch, QueueChange, QueuesLocked, TimerSlot } from "./records_pb.js";
 import { file_gantry_store_v1_records } from "./records_pb.js";
 import type { JumpCause } from "../../v1/topic_pb.js";
 import { file_gantry_v1_topic } from "../../v1/topic_pb.js";
@@ -18,7 +18,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file gantry/store/v1/snapshot.proto.
  */
 export const file_gantry_store_v1_snapshot: GenFile = /*@__PURE__*/
-  fileDesc("Ch5nYW50cnkvc3RvcmUvdjEvc25hcHNob3QucHJvdG8SD2dhbnRyeS5zdG9yZS52MSKcAgoMU2hhcmRTZWN0aW9uEhYKDmZvcm1hdF92ZXJzaW9uGAEgASgNEg0KBWVwb2NoGAIgASgNEg8KB3RpbWVfbXMYAyABKAESEwoLZHJvcHBlZF9pZHMYBCADKAkSGwoTZXBvY2hfc3RhcnRlZF9hdF9tcxgFIAEoARI3Cg9sYXN0X2Nsb2NrX3N0ZXAYBiABKAsyHi5nYW50cnkuc3RvcmUudjEuTGFzdENsb2NrU3RlcBISCgpoaWdoZXN0X21zGAcgASgBEhUKDWtlZXBzX2hpc3RvcnkYECABKAgSIwoWdW5zY29wZWRfa2V5c191bnRpbF9tcxgRIAEoAUgAiAEBQhkKF191bnNjb3BlZF9rZXlzX3VudGlsX21zIkMKDUxhc3RDbG9ja1N0ZXASDwoHZnJvbV9tcxgBIAEoARINCgV0b19tcxgCIAEoARISCgpyZWFjaGVkX21zGAMgASgBIj8KDVRvcGljc1NlY3Rpb24SLgoGdG9waWNzGAEgAygLMh4uZ2FudHJ5LnN0b3JlLnYxLlRvcGljU25hcHNob3QiyQIKDVRvcGljU25hcHNob3QSNAoKZGVmaW5pdGlvbhgBIAEoCzIgLmdhbnRyeS5zdG9yZS52MS5Ub3BpY0RlZmluaXRpb24SDgoGcXVldWVzGAIgAygBEikKBWp1bXBzGAMgAygLMhouZ2FudHJ5LnN0b3JlLnYxLlF1ZXVlSnVtcBITCgtjbG9ja19zdGVwcxgEIAMoARI/CgloZWxkX2Zyb20YBSADKAsyLC5nYW50cnkuc3RvcmUudjEuVG9waWNTbmFwc2hvdC5IZWxkRnJvbUVudHJ5EikKBW1vdmVzGAogAygLMhouZ2FudHJ5LnN0b3JlLnYxLktleXNNb3ZlZBIVCg1wcmlvcml0eV9lbmRzGAsgAygBGi8KDUhlbGRGcm9tRW50cnkSCwoDa2V5GAEgASgNEg0KBXZhbHVlGAIgASgBOgI4ASJsCglRdWV1ZUp1bXASDQoFcXVldWUYASABKA0SDQoFc3RhcnQYAiABKAESCwoDZW5kGAMgASgBEiMKBWNhdXNlGAQgASgOMhQuZ2FudHJ5LnYxLkp1bXBDYXVzZRIPCgd0aW1lX21zGAUgASgBIj8KDUdyb3Vwc1NlY3Rpb24SLgoGZ3JvdXBzGAEgAygLMh4uZ2FudHJ5LnN0b3JlLnYxLkdyb3VwU25hcHNob3Qi5AQKDUdyb3VwU25hcHNob3QSNAoKZGVmaW5pdGlvbhgBIAEoCzIgLmdhbnRyeS5zdG9yZS52MS5Hcm91cERlZmluaXRpb24SOgoGc3RhcnRzGAIgAygLMiouZ2FudHJ5LnN0b3JlLnYxLkdyb3VwU25hcHNob3QuU3RhcnRzRW50cnkSPAoNc3Vic2NyaXB0aW9ucxgDIAMoCzIlLmdhbnRyeS5zdG9yZS52MS5TdWJzY3JpcHRpb25TbmFwc2hvdBIUCgxkZWFkX2xldHRlcnMYBCADKAESGAoQbGFzdF9kZWFkX2xldHRlchgFIAEoARIWCg5oYXNfaGFkX21lbWJlchgGIAEoCBI2Cgd2YWNhbmN5GAcgASgLMiUuZ2FudHJ5LnN0b3JlLnYxLlN1YnNjcmlwdGlvblNuYXBzaG90EkcKDWZvcm1lcl9taXNzZWQYCCADKAsyMC5nYW50cnkuc3RvcmUudjEuR3JvdXBTbmFwc2hvdC5Gb3JtZXJNaXNzZWRFbnRyeRJDCgtmb3JtZXJfZGVhZBgJIAMoCzIuLmdhbnRyeS5zdG9yZS52MS5Hcm91cFNuYXBzaG90LkZvcm1lckRlYWRFbnRyeRotCgtTdGFydHNFbnRyeRILCgNrZXkYASABKA0SDQoFdmFsdWUYAiABKAE6AjgBGjMKEUZvcm1lck1pc3NlZEVudHJ5EgsKA2tleRgBIAEoDRINCgV2YWx1ZRgCIAEoAToCOAEaMQoPRm9ybWVyRGVhZEVudHJ5EgsKA2tleRgBIAEoDRINCgV2YWx1ZRgCIAEoAToCOAEisQEKFFN1YnNjcmlwdGlvblNuYXBzaG90Eg4KBm1lbWJlchgBIAEoCRIPCgdwcmVzZW50GAIgASgIEhAKCHNpbmNlX21zGAMgASgBEi4KBnF1ZXVlcxgEIAMoCzIeLmdhbnRyeS5zdG9yZS52MS5RdWV1ZVNuYXBzaG90Eg4KBnBhc3NlZBgFIAEoDBIPCgdpZGxlX21zGAYgASgBEhUKDWNvdW50ZWRfYXRfbXMYByABKAEiegoNUXVldWVTbmFwc2hvdBIuCghwcm9ncmVzcxgBIAEoCzIcLmdhbnRyeS5zdG9yZS52MS5RdWV1ZUNoYW5nZRIMCgRkZWFkGAIgASgBEisKBXBhZ2VzGAMgAygLMhwuZ2FudHJ5LnN0b3JlLnYxLlBhZ2VTdW1tYXJ5IooBCgtQYWdlU3VtbWFyeRIQCghwb3NpdGlvbhgBIAEoARIPCgdvZmZzZXRzGAIgASgMEhEKCWR1ZV9hdF9tcxgDIAEoARIQCghyZWRyaXZlbhgEIAEoCBIPCgd1bnRyaWVkGAUgASgIEhAKCHByaW9yaXR5GAYgASgNEhAKCGRlZmVycmVkGBQgASgIImUKEFByb2R1Y2Vyc1NlY3Rpb24SEQoJcHJvZHVjZXJzGAEgASgMEhcKD2ZvcmdvdHRlbl9hdF9tcxgCIAEoARITCgtzd2VwdF9hdF9tcxgDIAEoARIQCghvdXRib3hlcxgEIAEoDCI+Cg1PdXRib3hTZWN0aW9uEi0KB2JhdGNoZXMYASADKAsyHC5nYW50cnkuc3RvcmUudjEuT3V0Ym94QmF0Y2giUgoTVHJhbnNhY3Rpb25zU2VjdGlvbhIoCgl1bmRlY2lkZWQYASADKAsyFS5nYW50cnkuc3RvcmUudjEuSGFsZhIRCglsYXN0X3N0ZXAYAiABKAEi/wEKDVRpbWVyc1NlY3Rpb24SKwoHY3Vyc29ycxgBIAMoCzIaLmdhbnRyeS5zdG9yZS52MS5UaW1lclNsb3QSFgoObGFzdF9kdWVfYXRfbXMYAiADKAESEwoLbGFzdF9udW1iZXIYAyABKAESPAoHcGVuZGluZxgEIAMoCzIrLmdhbnRyeS5zdG9yZS52MS5UaW1lcnNTZWN0aW9uLlBlbmRpbmdFbnRyeRIRCgl0b3BpY19pZHMYBSADKAkSEwoLd2hlZWxfY291bnQYBiABKA0aLgoMUGVuZGluZ0VudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoAToCOAEi/gEKD1NlZ21lbnRzU2VjdGlvbhIpCgR1c2VzGAEgAygLMhsuZ2FudHJ5LnN0b3JlLnYxLlNlZ21lbnRVc2USDwoHcmVtb3ZlZBgCIAMoARJMCg9sb3N0X3Rocm91Z2hfbXMYAyADKAsyMy5nYW50cnkuc3RvcmUudjEuU2VnbWVudHNTZWN0aW9uLkxvc3RUaHJvdWdoTXNFbnRyeRIrCgVzcGFucxgEIAMoCzIcLmdhbnRyeS5zdG9yZS52MS5TZWdtZW50U3Bhbho0ChJMb3N0VGhyb3VnaE1zRW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgBOgI4ASJeCgtTZWdtZW50U3BhbhINCgVzdGFydBgBIAEoARILCgNlbmQYAiABKAESEQoJdG9waWNfaWRzGAMgASgJEg0KBWJ5dGVzGAQgAygBEhEKCW5ld2VzdF9tcxgFIAMoASJRCgpTZWdtZW50VXNlEg8KB3NlZ21lbnQYASABKAESEAoIdG9waWNfaWQYAiABKAkSDQoFYnl0ZXMYAyABKAESEQoJbmV3ZXN0X21zGAQgASgBYgZwcm90bzM", [file_gantry_store_v1_definitions, file_gantry_store_v1_records, file_gantry_v1_topic]);
+  fileDesc("Ch5nYW50cnkvc3RvcmUvdjEvc25hcHNob3QucHJvdG8SD2dhbnRyeS5zdG9yZS52MSKcAgoMU2hhcmRTZWN0aW9uEhYKDmZvcm1hdF92ZXJzaW9uGAEgASgNEg0KBWVwb2NoGAIgASgNEg8KB3RpbWVfbXMYAyABKAESEwoLZHJvcHBlZF9pZHMYBCADKAkSGwoTZXBvY2hfc3RhcnRlZF9hdF9tcxgFIAEoARI3Cg9sYXN0X2Nsb2NrX3N0ZXAYBiABKAsyHi5nYW50cnkuc3RvcmUudjEuTGFzdENsb2NrU3RlcBISCgpoaWdoZXN0X21zGAcgASgBEhUKDWtlZXBzX2hpc3RvcnkYECABKAgSIwoWdW5zY29wZWRfa2V5c191bnRpbF9tcxgRIAEoAUgAiAEBQhkKF191bnNjb3BlZF9rZXlzX3VudGlsX21zIkMKDUxhc3RDbG9ja1N0ZXASDwoHZnJvbV9tcxgBIAEoARINCgV0b19tcxgCIAEoARISCgpyZWFjaGVkX21zGAMgASgBIj8KDVRvcGljc1NlY3Rpb24SLgoGdG9waWNzGAEgAygLMh4uZ2FudHJ5LnN0b3JlLnYxLlRvcGljU25hcHNob3QiyQIKDVRvcGljU25hcHNob3QSNAoKZGVmaW5pdGlvbhgBIAEoCzIgLmdhbnRyeS5zdG9yZS52MS5Ub3BpY0RlZmluaXRpb24SDgoGcXVldWVzGAIgAygBEikKBWp1bXBzGAMgAygLMhouZ2FudHJ5LnN0b3JlLnYxLlF1ZXVlSnVtcBITCgtjbG9ja19zdGVwcxgEIAMoARI/CgloZWxkX2Zyb20YBSADKAsyLC5nYW50cnkuc3RvcmUudjEuVG9waWNTbmFwc2hvdC5IZWxkRnJvbUVudHJ5EikKBW1vdmVzGAogAygLMhouZ2FudHJ5LnN0b3JlLnYxLktleXNNb3ZlZBIVCg1wcmlvcml0eV9lbmRzGAsgAygBGi8KDUhlbGRGcm9tRW50cnkSCwoDa2V5GAEgASgNEg0KBXZhbHVlGAIgASgBOgI4ASJsCglRdWV1ZUp1bXASDQoFcXVldWUYASABKA0SDQoFc3RhcnQYAiABKAESCwoDZW5kGAMgASgBEiMKBWNhdXNlGAQgASgOMhQuZ2FudHJ5LnYxLkp1bXBDYXVzZRIPCgd0aW1lX21zGAUgASgBIjwKDExvY2tzU2VjdGlvbhIsCgVsb2NrcxgBIAMoCzIdLmdhbnRyeS5zdG9yZS52MS5RdWV1ZXNMb2NrZWQiPwoNR3JvdXBzU2VjdGlvbhIuCgZncm91cHMYASADKAsyHi5nYW50cnkuc3RvcmUudjEuR3JvdXBTbmFwc2hvdCLkBAoNR3JvdXBTbmFwc2hvdBI0CgpkZWZpbml0aW9uGAEgASgLMiAuZ2FudHJ5LnN0b3JlLnYxLkdyb3VwRGVmaW5pdGlvbhI6CgZzdGFydHMYAiADKAsyKi5nYW50cnkuc3RvcmUudjEuR3JvdXBTbmFwc2hvdC5TdGFydHNFbnRyeRI8Cg1zdWJzY3JpcHRpb25zGAMgAygLMiUuZ2FudHJ5LnN0b3JlLnYxLlN1YnNjcmlwdGlvblNuYXBzaG90EhQKDGRlYWRfbGV0dGVycxgEIAMoARIYChBsYXN0X2RlYWRfbGV0dGVyGAUgASgBEhYKDmhhc19oYWRfbWVtYmVyGAYgASgIEjYKB3ZhY2FuY3kYByABKAsyJS5nYW50cnkuc3RvcmUudjEuU3Vic2NyaXB0aW9uU25hcHNob3QSRwoNZm9ybWVyX21pc3NlZBgIIAMoCzIwLmdhbnRyeS5zdG9yZS52MS5Hcm91cFNuYXBzaG90LkZvcm1lck1pc3NlZEVudHJ5EkMKC2Zvcm1lcl9kZWFkGAkgAygLMi4uZ2FudHJ5LnN0b3JlLnYxLkdyb3VwU25hcHNob3QuRm9ybWVyRGVhZEVudHJ5Gi0KC1N0YXJ0c0VudHJ5EgsKA2tleRgBIAEoDRINCgV2YWx1ZRgCIAEoAToCOAEaMwoRRm9ybWVyTWlzc2VkRW50cnkSCwoDa2V5GAEgASgNEg0KBXZhbHVlGAIgASgBOgI4ARoxCg9Gb3JtZXJEZWFkRW50cnkSCwoDa2V5GAEgASgNEg0KBXZhbHVlGAIgASgBOgI4ASKxAQoUU3Vic2NyaXB0aW9uU25hcHNob3QSDgoGbWVtYmVyGAEgASgJEg8KB3ByZXNlbnQYAiABKAgSEAoIc2luY2VfbXMYAyABKAESLgoGcXVldWVzGAQgAygLMh4uZ2FudHJ5LnN0b3JlLnYxLlF1ZXVlU25hcHNob3QSDgoGcGFzc2VkGAUgASgMEg8KB2lkbGVfbXMYBiABKAESFQoNY291bnRlZF9hdF9tcxgHIAEoASJ6Cg1RdWV1ZVNuYXBzaG90Ei4KCHByb2dyZXNzGAEgASgLMhwuZ2FudHJ5LnN0b3JlLnYxLlF1ZXVlQ2hhbmdlEgwKBGRlYWQYAiABKAESKwoFcGFnZXMYAyADKAsyHC5nYW50cnkuc3RvcmUudjEuUGFnZVN1bW1hcnkiigEKC1BhZ2VTdW1tYXJ5EhAKCHBvc2l0aW9uGAEgASgBEg8KB29mZnNldHMYAiABKAwSEQoJZHVlX2F0X21zGAMgASgBEhAKCHJlZHJpdmVuGAQgASgIEg8KB3VudHJpZWQYBSABKAgSEAoIcHJpb3JpdHkYBiABKA0SEAoIZGVmZXJyZWQYFCABKAgiZQoQUHJvZHVjZXJzU2VjdGlvbhIRCglwcm9kdWNlcnMYASABKAwSFwoPZm9yZ290dGVuX2F0X21zGAIgASgBEhMKC3N3ZXB0X2F0X21zGAMgASgBEhAKCG91dGJveGVzGAQgASgMIj4KDU91dGJveFNlY3Rpb24SLQoHYmF0Y2hlcxgBIAMoCzIcLmdhbnRyeS5zdG9yZS52MS5PdXRib3hCYXRjaCJSChNUcmFuc2FjdGlvbnNTZWN0aW9uEigKCXVuZGVjaWRlZBgBIAMoCzIVLmdhbnRyeS5zdG9yZS52MS5IYWxmEhEKCWxhc3Rfc3RlcBgCIAEoASL/AQoNVGltZXJzU2VjdGlvbhIrCgdjdXJzb3JzGAEgAygLMhouZ2FudHJ5LnN0b3JlLnYxLlRpbWVyU2xvdBIWCg5sYXN0X2R1ZV9hdF9tcxgCIAMoARITCgtsYXN0X251bWJlchgDIAEoARI8CgdwZW5kaW5nGAQgAygLMisuZ2FudHJ5LnN0b3JlLnYxLlRpbWVyc1NlY3Rpb24uUGVuZGluZ0VudHJ5EhEKCXRvcGljX2lkcxgFIAMoCRITCgt3aGVlbF9jb3VudBgGIAEoDRouCgxQZW5kaW5nRW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgBOgI4ASL+AQoPU2VnbWVudHNTZWN0aW9uEikKBHVzZXMYASADKAsyGy5nYW50cnkuc3RvcmUudjEuU2VnbWVudFVzZRIPCgdyZW1vdmVkGAIgAygBEkwKD2xvc3RfdGhyb3VnaF9tcxgDIAMoCzIzLmdhbnRyeS5zdG9yZS52MS5TZWdtZW50c1NlY3Rpb24uTG9zdFRocm91Z2hNc0VudHJ5EisKBXNwYW5zGAQgAygLMhwuZ2FudHJ5LnN0b3JlLnYxLlNlZ21lbnRTcGFuGjQKEkxvc3RUaHJvdWdoTXNFbnRyeRILCgNrZXkYASABKAkSDQoFdmFsdWUYAiABKAE6AjgBIl4KC1NlZ21lbnRTcGFuEg0KBXN0YXJ0GAEgASgBEgsKA2VuZBgCIAEoARIRCgl0b3BpY19pZHMYAyABKAkSDQoFYnl0ZXMYBCADKAESEQoJbmV3ZXN0X21zGAUgAygBIlEKClNlZ21lbnRVc2USDwoHc2VnbWVudBgBIAEoARIQCgh0b3BpY19pZBgCIAEoCRINCgVieXRlcxgDIAEoARIRCgluZXdlc3RfbXMYBCABKAFiBnByb3RvMw", [file_gantry_store_v1_definitions, file_gantry_store_v1_records, file_gantry_v1_topic]);
 
 /**
  * @generated from message gantry.store.v1.ShardSection
@@ -230,6 +230,25 @@ export const QueueJumpSchema: GenMessage<QueueJump> = /*@__PURE__*/
   messageDesc(file_gantry_store_v1_snapshot, 4);
 
 /**
+ * Format version 2.
+ *
+ * @generated from message gantry.store.v1.LocksSection
+ */
+export type LocksSection = Message<"gantry.store.v1.LocksSection"> & {
+  /**
+   * @generated from field: repeated gantry.store.v1.QueuesLocked locks = 1;
+   */
+  locks: QueuesLocked[];
+};
+
+/**
+ * Describes the message gantry.store.v1.LocksSection.
+ * Use `create(LocksSectionSchema)` to create a new message.
+ */
+export const LocksSectionSchema: GenMessage<LocksSection> = /*@__PURE__*/
+  messageDesc(file_gantry_store_v1_snapshot, 5);
+
+/**
  * @generated from message gantry.store.v1.GroupsSection
  */
 export type GroupsSection = Message<"gantry.store.v1.GroupsSection"> & {
@@ -244,7 +263,7 @@ export type GroupsSection = Message<"gantry.store.v1.GroupsSection"> & {
  * Use `create(GroupsSectionSchema)` to create a new message.
  */
 export const GroupsSectionSchema: GenMessage<GroupsSection> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_snapshot, 5);
+  messageDesc(file_gantry_store_v1_snapshot, 6);
 
 /**
  * @generated from message gantry.store.v1.GroupSnapshot
@@ -307,7 +326,7 @@ export type GroupSnapshot = Message<"gantry.store.v1.GroupSnapshot"> & {
  * Use `create(GroupSnapshotSchema)` to create a new message.
  */
 export const GroupSnapshotSchema: GenMessage<GroupSnapshot> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_snapshot, 6);
+  messageDesc(file_gantry_store_v1_snapshot, 7);
 
 /**
  * @generated from message gantry.store.v1.SubscriptionSnapshot
@@ -358,7 +377,7 @@ export type SubscriptionSnapshot = Message<"gantry.store.v1.SubscriptionSnapshot
  * Use `create(SubscriptionSnapshotSchema)` to create a new message.
  */
 export const SubscriptionSnapshotSchema: GenMessage<SubscriptionSnapshot> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_snapshot, 7);
+  messageDesc(file_gantry_store_v1_snapshot, 8);
 
 /**
  * @generated from message gantry.store.v1.QueueSnapshot
@@ -389,7 +408,7 @@ export type QueueSnapshot = Message<"gantry.store.v1.QueueSnapshot"> & {
  * Use `create(QueueSnapshotSchema)` to create a new message.
  */
 export const QueueSnapshotSchema: GenMessage<QueueSnapshot> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_snapshot, 8);
+  messageDesc(file_gantry_store_v1_snapshot, 9);
 
 /**
  * What is left of a FailurePage.
@@ -448,7 +467,7 @@ export type PageSummary = Message<"gantry.store.v1.PageSummary"> & {
  * Use `create(PageSummarySchema)` to create a new message.
  */
 export const PageSummarySchema: GenMessage<PageSummary> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_snapshot, 9);
+  messageDesc(file_gantry_store_v1_snapshot, 10);
 
 /**
  * @generated from message gantry.store.v1.ProducersSection
@@ -486,7 +505,7 @@ export type ProducersSection = Message<"gantry.store.v1.ProducersSection"> & {
  * Use `create(ProducersSectionSchema)` to create a new message.
  */
 export const ProducersSectionSchema: GenMessage<ProducersSection> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_snapshot, 10);
+  messageDesc(file_gantry_store_v1_snapshot, 11);
 
 /**
  * Format version 2.
@@ -507,7 +526,7 @@ export type OutboxSection = Message<"gantry.store.v1.OutboxSection"> & {
  * Use `create(OutboxSectionSchema)` to create a new message.
  */
 export const OutboxSectionSchema: GenMessage<OutboxSection> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_snapshot, 11);
+  messageDesc(file_gantry_store_v1_snapshot, 12);
 
 /**
  * @generated from message gantry.store.v1.TransactionsSection
@@ -531,7 +550,7 @@ export type TransactionsSection = Message<"gantry.store.v1.TransactionsSection">
  * Use `create(TransactionsSectionSchema)` to create a new message.
  */
 export const TransactionsSectionSchema: GenMessage<TransactionsSection> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_snapshot, 12);
+  messageDesc(file_gantry_store_v1_snapshot, 13);
 
 /**
  * @generated from message gantry.store.v1.TimersSection
@@ -583,7 +602,7 @@ export type TimersSection = Message<"gantry.store.v1.TimersSection"> & {
  * Use `create(TimersSectionSchema)` to create a new message.
  */
 export const TimersSectionSchema: GenMessage<TimersSection> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_snapshot, 13);
+  messageDesc(file_gantry_store_v1_snapshot, 14);
 
 /**
  * @generated from message gantry.store.v1.SegmentsSection
@@ -621,7 +640,7 @@ export type SegmentsSection = Message<"gantry.store.v1.SegmentsSection"> & {
  * Use `create(SegmentsSectionSchema)` to create a new message.
  */
 export const SegmentsSectionSchema: GenMessage<SegmentsSection> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_snapshot, 14);
+  messageDesc(file_gantry_store_v1_snapshot, 15);
 
 /**
  * The runs in all the segments whose bases lie in [start, end).
@@ -662,7 +681,7 @@ export type SegmentSpan = Message<"gantry.store.v1.SegmentSpan"> & {
  * Use `create(SegmentSpanSchema)` to create a new message.
  */
 export const SegmentSpanSchema: GenMessage<SegmentSpan> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_snapshot, 15);
+  messageDesc(file_gantry_store_v1_snapshot, 16);
 
 /**
  * The runs of one topic in one segment.
@@ -696,5 +715,5 @@ export type SegmentUse = Message<"gantry.store.v1.SegmentUse"> & {
  * Use `create(SegmentUseSchema)` to create a new message.
  */
 export const SegmentUseSchema: GenMessage<SegmentUse> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_snapshot, 16);
+  messageDesc(file_gantry_store_v1_snapshot, 17);
 

@@ -3,6 +3,7 @@ import { create, type DescMethodUnary } from "@bufbuild/protobuf";
 import { Flow } from "../../../../gen/gantry/peer/v1/flow_pb.js";
 import type { Call } from "../../../../gen/gantry/peer/v1/forwarding_pb.js";
 import { KeyMoves } from "../../../../gen/gantry/peer/v1/key_moves_pb.js";
+import { Offsets } from "../../../../gen/gantry/peer/v1/offsets_pb.js";
 import { SuspectLocks } from "../../../../gen/gantry/peer/v1/suspect_lock_pb.js";
 import { TopicCalls } from "../../../../gen/gantry/peer/v1/topic_calls_pb.js";
 import { Admin } from "../../../../gen/gantry/v1/admin_pb.js";
@@ -13,7 +14,7 @@ import { decode, encode } from "../../../common/rpc/codec.js";
 import { DEFINITION_ID, packOutcomes, topicOf, unpackBatch, unpackEmitted, unpackSettlement } from "./forward-codec.js";
 import type { Result } from "./forward-protocol.js";
 
-const SHARD_METHODS = [Admin, KeyMoves, SuspectLocks, Flow, TopicCalls].flatMap(({ methods }) => methods);
+const SHARD_METHODS = [Offsets, Admin, KeyMoves, SuspectLocks, Flow, TopicCalls].flatMap(({ methods }) => methods);
 const DONE: Result = { case: "done", value: {} };
 
 export function groupOf(call: Call): GroupRef {

@@ -14,6 +14,7 @@ import type { Needs } from "../parts.js";
 import type { GroupCounts } from "../queries/counters.js";
 import type { CopyAccount } from "../reader/copy-pool.js";
 import type { RunFeed, RunSupply } from "../reader/run-feed.js";
+import { logDamage } from "./damage-log.js";
 import { DispatchCore, type Input, type Output } from "./dispatch/dispatch-core.js";
 import type { DispatchView } from "./dispatch/dispatch-view.js";
 import type { Frame, Member } from "./dispatch/member.js";
@@ -273,15 +274,8 @@ export class Dispatcher {
         return this.retries.add(effect.queue, effect.failure);
       case "exhausted":
         return deps.exhausted(subscription, effect.queue, effect.offset);
-      case "damaged": {
-        const { queue, start, end } = effect.damage;
-        const { topic, name } = subscription.group.settings;
-        const place = { topic, group: name, queue, from: start, through: end - 1 };
-        const outcome = effect.isHeld
-          ? "hold the group up until they are repaired or skipped. For the command, run: gantry group describe"
-          : "are passed over, and counted as missed";
-        return deps.logger.error(place, `Damaged messages ${outcome}`);
-      }
+      case "damaged":
+        return logDamage(deps.logger, subscription, effect.damage, effect.isHeld);
     }
   }
 

@@ -22,6 +22,8 @@ import { FormerMembers } from "./former-members.js";
 import { Member } from "./dispatch/member.js";
 import { Findings } from "./dispatch/scope.js";
 import type { DamageHolds } from "./dispatch/damage-holds.js";
+import type { OffsetProgress } from "../offsets/offset-progress.js";
+import { mixedMembers } from "../offsets/refusals.js";
 import type { Needs } from "../parts.js";
 import { checkOffsets, resolvePosition } from "./positions.js";
 import { SuspectLocking } from "./suspect-locking.js";
@@ -41,6 +43,8 @@ interface Lasting {
 
 /** The members of a shard's groups, and a dispatcher for each subscription that has some. */
 export class Memberships implements DefinitionListener {
+  /** For the subscriptions whose members commit offsets. */
+  readonly offsets: WeakMap<Subscription, OffsetProgress> = new WeakMap();
   private readonly dispatchers: Map<Subscription, { dispatcher: Dispatcher; unwatch: () => void }> = new Map();
   private readonly byHandle: Map<string, { member: Member; dispatcher: Dispatcher }> = new Map();
   private readonly former: FormerMembers = new FormerMembers();
@@ -60,6 +64,16 @@ export class Memberships implements DefinitionListener {
   suspectLockingOf({ topic, group }: OpenGroup, member: string): SuspectLocking | undefined {
     const subscription = group.subscriptions.get(member);
     return subscription && this.lastingOf(topic, subscription).suspectLocking;
+  }
+
+  findingsOf(topic: TopicState, subscription: Subscription): Findings {
+    return this.lastingOf(topic, subscription).findings;
+  }
+
+  /** How its members settle first deliveries. Undefined if it has none. */
+  kindOf(subscription: Subscription): "offsets" | "leases" | undefined {
+    if (!this.dispatchers.has(subscription)) return undefined;
+    return this.lasting.get(subscription)!.findings.retriesOnly ? "offsets" : "leases";
   }
 
   /** Where a new unnamed broadcast member asks to start. Undefined for any other member. */
@@ -82,8 +96,11 @@ export class Memberships implements DefinitionListener {
       const reason = `Group ${quote(group.settings.name)} has ${LIMITS.membersPerGroup} members, which is the limit.`;
       throw new GantryError("LIMIT_EXCEEDED", reason, { hint: "Use fewer members, each with more concurrency." });
     }
+    const { retriesOnly = false } = options;
+    if (running && this.findingsOf(topic, known).retriesOnly !== retriesOnly)
+      throw mixedMembers(group, this.kindOf(known)!);
     if (!known) makeRoomForMember(this.deps, topic, group);
-    const dispatcher = running ?? this.start(topic, group, name, start);
+    const dispatcher = running ?? this.start(topic, group, name, start, retriesOnly);
     const member = new Member(formatMemberHandle(state.shard, randomId()), options, sink, clock.wallMs());
     dispatcher.add(member);
     this.byHandle.set(member.handle, { member, dispatcher });
@@ -138,7 +155,10 @@ export class Memberships implements DefinitionListener {
   }
 
   groupChanged(group: GroupState, movedQueues: readonly number[]): void {
-    for (const subscription of group.subscriptions.values()) this.dispatcherOf(subscription)?.redefined(movedQueues);
+    for (const subscription of group.subscriptions.values()) {
+      this.offsets.get(subscription)?.redefined(movedQueues);
+      this.dispatcherOf(subscription)?.redefined(movedQueues);
+    }
   }
 
   groupDropped(group: GroupState): void {
@@ -164,6 +184,7 @@ export class Memberships implements DefinitionListener {
     group: GroupState,
     name: string,
     asked: Map<number, number> | undefined,
+    retriesOnly: boolean,
   ): Dispatcher {
     const starts: OffsetsByQueue = {};
     if (name.startsWith(UNNAMED_PREFIX)) {
@@ -179,6 +200,8 @@ export class Memberships implements DefinitionListener {
     this.writePresence(group, name, PresenceChange.JOINED, starts, history);
     const subscription = group.subscriptions.get(name)!;
     const { findings, suspectLocking } = this.lastingOf(topic, subscription);
+    findings.retriesOnly = retriesOnly;
+    this.offsets.get(subscription)?.flush();
     const dispatcher = new Dispatcher(this.deps, topic, subscription, findings, suspectLocking);
     const unwatch = this.deps.journal.watch(topic.id, {
       grew: (queue: number): void => dispatcher.grew(queue),
@@ -202,6 +225,7 @@ export class Memberships implements DefinitionListener {
     if (!this.byHandle.delete(member.handle)) return;
     dispatcher.remove(member, lost);
     this.former.add(member.handle, member.history);
+    this.offsets.get(dispatcher.subscription)?.memberLeft(memberIdOf(member.options.id));
     if (dispatcher.view.members.length > 0) return;
     const { group, member: name, isUnnamed, isTransient } = dispatcher.subscription;
     this.stop(dispatcher.subscription);

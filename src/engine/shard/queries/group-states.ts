@@ -28,7 +28,8 @@ export class GroupStates {
   private readonly leased: Map<Subscription, Set<string>> = new Map();
 
   constructor(
-    private readonly deps: HistoryDeps & Needs<"clock"> & { memberships: Pick<Memberships, "dispatcherOf"> },
+    private readonly deps: HistoryDeps &
+      Needs<"clock"> & { memberships: Pick<Memberships, "dispatcherOf" | "offsets"> },
     topic: TopicState,
   ) {
     this.subscriptions = deps.state.groups.subscriptionsOf(topic.id);
@@ -72,6 +73,8 @@ export class GroupStates {
     if (failure) return { ...history, state: DeliveryState.DEAD };
     if (!progress.isQueued(orderKeyOf(message), offset)) return undefined;
     if (!subscription.group.passes(message)) return { state: DeliveryState.FILTERED };
+    if (this.deps.memberships.offsets.get(subscription)?.isInFlight(queue, offset))
+      return { state: DeliveryState.IN_FLIGHT };
     return { state: isExpired ? DeliveryState.EXPIRED : DeliveryState.WAITING };
   }
 

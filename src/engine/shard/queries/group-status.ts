@@ -26,10 +26,11 @@ import type { DispatchView, LeasedCounts } from "../delivery/dispatch/dispatch-v
 import { blockingFailures, KeyCounts, ROWS_AT_ONCE } from "./key-counts.js";
 import type { GroupLimits } from "../delivery/flow/group-limits.js";
 import type { Memberships } from "../delivery/memberships.js";
+import type { FetchedRange } from "../offsets/offset-progress.js";
 import type { Needs } from "../parts.js";
 
 export type GroupStatusDeps = Needs<"state" | "reader" | "clock" | "background" | "counters"> & {
-  memberships: Pick<Memberships, "dispatcherOf" | "damageOf">;
+  memberships: Pick<Memberships, "dispatcherOf" | "damageOf" | "offsets">;
   limits: Pick<GroupLimits, "reached">;
 };
 
@@ -45,6 +46,8 @@ interface View {
   readonly subscription: Subscription;
   readonly dispatcher: DispatchView | undefined;
   readonly leased: ReadonlyMap<number, LeasedCounts> | undefined;
+  /** What members that commit offsets have in flight, by queue. */
+  readonly fetched: ReadonlyMap<number, FetchedRange> | undefined;
   readonly keys: KeyCounts;
   readonly damage: readonly Damage[];
 }
@@ -146,7 +149,8 @@ function backlogOf(status: GroupStatus, view: View, queue: number, leased: Lease
   const { topic, subscription, dispatcher, keys } = view;
   const progress = subscription.queue(queue);
   const { next, jumps } = topic.queue(queue);
-  let waiting = progress.unpassedBelow(next, jumps) - (leased ? leased.all - leased.failures : 0);
+  const fetched = view.fetched?.get(queue)?.count ?? 0;
+  let waiting = progress.unpassedBelow(next, jumps) - fetched - (leased ? leased.all - leased.failures : 0);
   let deferred = progress.spilled.count((page) => page.deferred);
   let retrying = progress.spilled.count(({ untried }) => !untried) - deferred;
   waiting += progress.spilled.count(({ untried }) => untried);
@@ -170,7 +174,7 @@ function backlogOf(status: GroupStatus, view: View, queue: number, leased: Lease
     nextOffset: BigInt(next),
     ready: BigInt(waiting - blocked),
     blocked: BigInt(blocked),
-    inFlight: BigInt(leased?.all ?? 0),
+    inFlight: BigInt((leased?.all ?? 0) + fetched),
     retrying: BigInt(retrying),
     deferred: BigInt(deferred),
     dead: BigInt(progress.dead),
@@ -181,18 +185,20 @@ function backlogOf(status: GroupStatus, view: View, queue: number, leased: Lease
   });
 }
 
-function membersOf({ subscription: { member, sinceMs }, dispatcher }: View): Member[] {
+function membersOf({ subscription: { member, sinceMs }, dispatcher, fetched }: View): Member[] {
   if (!dispatcher)
     return member === ""
       ? []
       : [create(MemberSchema, { id: member, name: member, sinceMs: BigInt(Math.floor(sinceMs)) })];
+  const fetchedBy = new Map<string, number>();
+  for (const { member: id, count } of fetched?.values() ?? []) fetchedBy.set(id, (fetchedBy.get(id) ?? 0) + count);
   return dispatcher.members.map(({ options: { id, name }, joinedAtMs, leases }) =>
     create(MemberSchema, {
       id: memberIdOf(id),
       name,
       connected: true,
       sinceMs: BigInt(Math.floor(joinedAtMs)),
-      inFlight: BigInt(leases.size),
+      inFlight: BigInt(leases.size + (fetchedBy.get(memberIdOf(id)) ?? 0)),
     }),
   );
 }
@@ -247,7 +253,8 @@ export async function describeGroup(
   const viewOf = (subscription: Subscription): View => {
     const damage = memberships.damageOf(subscription)?.list() ?? [];
     const dispatcher = memberships.dispatcherOf(subscription)?.view;
-    return { topic, subscription, keys, damage, takeBlocker, dispatcher, leased: dispatcher?.leasedByQueue() };
+    const fetched = memberships.offsets.get(subscription)?.ranges();
+    return { topic, subscription, keys, damage, takeBlocker, dispatcher, fetched, leased: dispatcher?.leasedByQueue() };
   };
   let rows = 0;
   for (const subscription of shown) {

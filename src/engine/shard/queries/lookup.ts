@@ -43,7 +43,7 @@ export class Lookup {
 
   constructor(
     private readonly deps: Needs<"clock" | "state" | "journal" | "reader"> & {
-      memberships: Pick<Memberships, "dispatcherOf">;
+      memberships: Pick<Memberships, "dispatcherOf" | "offsets">;
       store: Pick<LogStore, "hasUnindexedDamage">;
     },
     private readonly topic: TopicState,

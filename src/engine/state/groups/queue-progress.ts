@@ -9,6 +9,7 @@ import {
   type Failure,
   type FailurePage,
   FailureState,
+  OffsetUse,
   type ParkedKey,
   type QueueChange,
   QueueChangeSchema,
@@ -50,6 +51,7 @@ export class QueueProgress {
   missed: number = 0;
   skipped: number = 0;
   expired: number = 0;
+  offsetUse: OffsetUse = OffsetUse.UNSPECIFIED;
 
   /** `footprint` is that of the failures and parked keys in all of the subscription's queues. */
   constructor(private readonly footprint: FailureMemory) {}
@@ -91,7 +93,7 @@ export class QueueProgress {
 
   /** Every offset below some point is passed and there is no other state, so one number describes the progress. */
   get isPlain(): boolean {
-    const others = this.dead + this.missed + this.skipped + this.expired + Number(this.isPacked);
+    const others = this.dead + this.missed + this.skipped + this.expired + this.offsetUse + Number(this.isPacked);
     return others === 0 && !this.holdsAny && this.suspects.isEmpty && this.passed.nextAbsent(0) === this.passed.end;
   }
 
@@ -169,6 +171,7 @@ export class QueueProgress {
     this.missed += change.missed;
     this.skipped += change.skipped;
     this.expired += change.expired;
+    this.offsetUse = change.offsetUse || this.offsetUse;
     for (const load of change.loads) this.spilled.applyLoad(load);
   }
 
@@ -225,6 +228,7 @@ export class QueueProgress {
 
   /** A move to below `earliest` keeps what is held there, and what blocks it, because no scan would find it again. */
   moveTo(offset: number, earliest: number = 0): void {
+    if (this.offsetUse === OffsetUse.FOLLOWING) this.offsetUse = OffsetUse.MOVED;
     this.passed = new RangeSet();
     this.passed.add(0, Math.max(offset, earliest));
     this.suspects = new RangeSet();
@@ -250,6 +254,7 @@ export class QueueProgress {
       missed: this.missed,
       skipped: this.skipped,
       expired: this.expired,
+      offsetUse: this.offsetUse,
     });
   }
 

@@ -180,7 +180,7 @@ export function hasMovedKeys({ record }: Run): boolean {
   return (record[1]! & HAS_MOVED_KEYS) !== 0;
 }
 
-export function hasDeliveryOptions({ record }: Run): boolean {
+export function hasDeliveryOptions({ record }: Pick<Run, "record">): boolean {
   return (record[1]! & HAS_DELIVERY_OPTIONS) !== 0;
 }
 

@@ -1,5 +1,6 @@
 import { type Group, Mode } from "../../../../gen/gantry/v1/group_pb.js";
 import type { ReceivedMessage } from "../../../../gen/gantry/v1/message_pb.js";
+import type { GantryError } from "../../../common/model/errors.js";
 import { newPullId, randomId } from "../../../common/model/ids.js";
 import { LIMITS } from "../../../common/model/limits.js";
 import { checkName } from "../../../common/model/names.js";
@@ -18,6 +19,13 @@ export interface PollingOptions {
   readonly group: Group;
   /** Shown to operators. In a broadcast group the member goes without, and starts at the latest message. */
   readonly member: string;
+  /** Fail rather than create the group. */
+  readonly mustExist?: boolean;
+  /**
+   * For a member that fetches by offset under this id. Its polls get only retries, whose leases last as long as the group
+   * allows. It is present from now on, unless it is refused.
+   */
+  readonly byOffset?: { readonly id: string; refused(error: GantryError): void };
 }
 
 /** A member that outlives its calls. Its leases are settled like any others, and last until it leaves. */
@@ -38,17 +46,27 @@ export class PollApi {
     access.check(principal, "consume", resource);
     const asked = checkGroup(options.group);
     checkName("member", options.member);
+    if (options.mustExist) resolver.group(asked.topic, asked.name);
     const ensured = await ensureGroup(this.context, principal, asked);
     if (ensured.created) await publishGroup(this.context, ensured);
     checkSubscription(ensured.group.settings!, asked);
 
     const group = (): GroupRef => resolver.group(asked.topic, asked.name);
     const name = ensured.group.settings!.mode === Mode.BROADCAST ? "" : options.member;
-    const joining = { name, concurrency: 0, keepsSequence: false, retriesExpiredAtOnce: true };
+    const { byOffset } = options;
+    const retriesOnly = byOffset !== undefined;
+    const joining = {
+      name,
+      concurrency: 0,
+      keepsSequence: false,
+      retriesExpiredAtOnce: true,
+      retriesOnly,
+      renewsLeases: retriesOnly,
+    };
     const newMember = (): PolledMember =>
       new PolledMember(
         { shards, clock, group },
-        { ...joining, id: newPullId(randomId()), owner: ownerOf(access, principal) },
+        { ...joining, id: newPullId(byOffset?.id ?? randomId()), owner: ownerOf(access, principal) },
       );
     let member = newMember();
     /** By each credential that it has polled with. They last between polls, as its leases do. */
@@ -60,10 +78,19 @@ export class PollApi {
       member.leave(reason);
     };
     // Waiting polls come back empty, and the next is refused unless its caller has the right.
-    const revoked = (): void => {
+    const revoked = (error: GantryError): void => {
       leave("stopped");
       member = newMember();
+      byOffset?.refused(error);
     };
+    const watch = (caller: Principal): void => {
+      if (!hasLeft && !watches.has(caller.credential))
+        watches.set(caller.credential, access.watch(caller, revoked, { right: "consume", resource }));
+    };
+    if (byOffset) {
+      member.stayJoined(byOffset.refused);
+      watch(principal);
+    }
     return {
       get isIdle(): boolean {
         return member.isIdle;
@@ -73,8 +100,7 @@ export class PollApi {
         access.check(caller, "consume", resource);
         checkRange("max_messages", request.maxMessages, 1, LIMITS.pullMessages);
         checkRange("lease_ms", request.leaseMs, 1, LIMITS.leaseMs);
-        if (!hasLeft && !watches.has(caller.credential))
-          watches.set(caller.credential, access.watch(caller, revoked, { right: "consume", resource }));
+        watch(caller);
         return member.poll(request);
       },
       release: (leases: readonly string[]): void => member.release(leases),

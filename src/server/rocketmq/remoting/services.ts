@@ -1,5 +1,6 @@
 import { invalidField } from "../../api/checks.js";
 import { adminService } from "./admin/admin-service.js";
+import { consumerService } from "./consumer/service.js";
 import { nameServerService } from "./name-server.js";
 import { producerService } from "./producer/producer-service.js";
 import type { Request } from "./request.js";
@@ -30,6 +31,7 @@ function heartbeatService(services: readonly Service[]): Service {
 export function createServices(context: FrontContext): Service[] {
   const services: Service[] = [];
   services.push(nameServerService(context));
+  services.push(consumerService(context));
   services.push(producerService(context, services));
   services.push(adminService(context));
   return [...services, heartbeatService(services)];

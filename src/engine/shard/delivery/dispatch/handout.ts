@@ -134,7 +134,7 @@ export class Handout {
       for (const backlog of ready) if (!this.serve(backlog, backlog.readyAt(priority), ready)) break;
     if (priority > 0) return;
     this.serveFollowers();
-    this.scanQueues();
+    if (!this.scope.findings.retriesOnly) this.scanQueues();
   }
 
   private mayLease(priority: number): boolean {

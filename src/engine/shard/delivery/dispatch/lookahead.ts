@@ -89,6 +89,7 @@ export class Lookahead {
 
   /** Starts the reads that there is room for, highest priority first. */
   start(): void {
+    if (this.scope.findings.retriesOnly) return;
     const { agenda } = this.backlogs;
     for (const backlog of agenda.prioritized) this.survey(backlog);
     agenda.prioritized.clear();

@@ -58,7 +58,7 @@ export class QueueScan {
   }
 
   get isCaughtUp(): boolean {
-    return this.next >= this.frontier;
+    return this.next >= this.frontier || this.scope.findings.retriesOnly;
   }
 
   /** The message is left to the scan, or to the lookahead. */

@@ -15,6 +15,8 @@ export class Findings {
   readonly suspectLock: SuspectLock = new SuspectLock();
   readonly damage: DamageHolds;
   readonly moved: MovedKeys;
+  /** The members fetch first deliveries by their offsets, so no queue is scanned. Set before a core is made. */
+  retriesOnly: boolean = false;
 
   constructor(subscription: Subscription) {
     this.damage = new DamageHolds(subscription);

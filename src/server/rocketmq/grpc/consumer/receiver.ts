@@ -1,32 +1,27 @@
 /** Answers ReceiveMessage, for simple and push consumers. */
-import { create, type MessageInitShape } from "@bufbuild/protobuf";
+import type { MessageInitShape } from "@bufbuild/protobuf";
 import {
   Code,
-  type FilterExpression,
   FilterType,
   type ReceiveMessageRequest,
   type ReceiveMessageResponseSchema,
 } from "../../../../../gen/apache/rocketmq/v2/messaging_pb.js";
-import { type Group, GroupSchema, OnDeadLetter } from "../../../../../gen/gantry/v1/group_pb.js";
 import type { ReceivedMessage } from "../../../../../gen/gantry/v1/message_pb.js";
 import type { PollApi } from "../../../api/consumer/poll-api.js";
 import type { Clock } from "../../../../common/util/clock.js";
-import { LIMITS } from "../../../../common/model/limits.js";
 import type { Logger } from "../../../../common/util/logger.js";
 import type { ServerStream } from "../../../../common/rpc/server/server-stream.js";
 import type { GatewayCaller } from "../session/caller.js";
 import { checkInvisibleMs } from "./invisible-time.js";
+import { EXPRESSION_CHARACTERS_MAX, toFilter, wantedGroup } from "../../groups.js";
 import { toDelivered } from "../messages.js";
 import { formatHandle } from "./receipt-handle.js";
 import type { Session, GroupMembership } from "../session/session.js";
 import type { Sessions } from "../session/sessions.js";
-import { ROCKETMQ_ATTEMPTS } from "../session/settings.js";
 import { OK, Refusal, toStatus } from "../status.js";
 import { fromMs, toMs } from "../time.js";
 
 const HOUR_MS = 3_600_000;
-/** As in RocketMQ. The group's own limit may be lower. */
-const INVISIBLE_MS_MAX = 12 * HOUR_MS;
 const PUSH_LEASE_MS = 3 * HOUR_MS;
 const BATCH_MESSAGES_MAX = 1024;
 /** A poll that does not wait at all would miss messages that are still being read from disk. */
@@ -35,20 +30,12 @@ const WAIT_MS_MAX = 60_000;
 /** Of the time until a call's deadline, this much is left for the answer to travel. */
 const MARGIN = { share: 0.2, msMax: 1000 };
 const WARNING_INTERVAL_MS = 60_000;
-/** Room for the most tags that a filter may have, each at its longest. */
-const EXPRESSION_CHARACTERS_MAX = LIMITS.filterTags * (LIMITS.tagBytes + " || ".length);
 const ATTEMPT_ID_CHARACTERS_MAX = 255;
 
 const NOTHING_NEW = toStatus(new Refusal(Code.MESSAGE_NOT_FOUND, "There is no new message."));
 
 type Frame = MessageInitShape<typeof ReceiveMessageResponseSchema>;
 type Responses = ServerStream<typeof ReceiveMessageResponseSchema>;
-
-function toFilter(filter: FilterExpression | undefined): { tags?: string[]; sql?: string } {
-  if (filter?.type === FilterType.SQL) return { sql: filter.expression };
-  const tags = filter?.expression.split("||").map((tag: string): string => tag.trim());
-  return tags?.includes("*") ? {} : { tags: tags?.filter((tag: string): boolean => tag !== "") };
-}
 
 /** A subscription keeps the expression and the attempt's id. */
 function checkSizes({ filterExpression, attemptId = "" }: ReceiveMessageRequest): void {
@@ -67,18 +54,6 @@ function waitMsOf({ longPollingTimeout }: ReceiveMessageRequest, leftMs: number)
   const usableMs = Math.max(0, Math.floor(leftMs - Math.min(leftMs * MARGIN.share, MARGIN.msMax)));
   const askedMs = longPollingTimeout ? toMs(longPollingTimeout) : usableMs < Infinity ? usableMs : 0;
   return Math.min(Math.max(askedMs, WAIT_MS_MIN), WAIT_MS_MAX, usableMs);
-}
-
-/** A group that a RocketMQ client creates behaves as it would there. */
-function wantedGroup(topic: string, { group, filterExpression }: ReceiveMessageRequest): Group {
-  return create(GroupSchema, {
-    topic,
-    name: group?.name,
-    filter: toFilter(filterExpression),
-    maxAttempts: ROCKETMQ_ATTEMPTS,
-    maxLeaseMs: BigInt(INVISIBLE_MS_MAX),
-    onDeadLetter: OnDeadLetter.CONTINUE,
-  });
 }
 
 export class Receiver {
@@ -154,7 +129,7 @@ export class Receiver {
     const known = session.subscription(key);
     if (known) return known;
     const poller = await this.deps.polls.join(caller.principal, {
-      group: wantedGroup(topic, request),
+      group: wantedGroup(topic, group?.name ?? "", toFilter(filter?.type === FilterType.SQL, filter?.expression ?? "")),
       member: session.name,
     });
     return session.subscribe(key, { poller, isPush });

@@ -7,13 +7,13 @@ import {
   type SettingsSchema,
 } from "../../../../../gen/apache/rocketmq/v2/messaging_pb.js";
 import { LIMITS } from "../../../../common/model/limits.js";
+import { ROCKETMQ_ATTEMPTS } from "../../groups.js";
 import { Refusal } from "../status.js";
 import { fromMs } from "../time.js";
 
 type Answer = MessageInitShape<typeof SettingsSchema>;
 type Backoff = NonNullable<Answer["backoffPolicy"]>;
 
-export const ROCKETMQ_ATTEMPTS = 17;
 const SEND_ATTEMPTS = 3;
 const PUSH_BATCH_MESSAGES = 32;
 /** A push consumer's shutdown waits for its open poll. */

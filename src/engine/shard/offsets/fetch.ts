@@ -1,0 +1,134 @@
+/** One call for the next messages of a queue: it gathers them from a cursor, and waits if there are none. */
+import {
+  type Fetched,
+  type FetchedRun,
+  FetchedRunSchema,
+  FetchedSchema,
+  type QueueRead,
+} from "../../../../gen/gantry/peer/v1/offsets_pb.js";
+import { deliveryOptionsOf, expiryOf } from "../../../common/model/encoding/delivery-options.js";
+import { varintBytes } from "../../../common/model/encoding/wire.js";
+import type { Clock } from "../../../common/util/clock.js";
+import { stretchesOf } from "../../state/jumps.js";
+import { hasDeliveryOptions, type StoredMessage } from "../../state/records/run.js";
+import type { TopicState } from "../../state/topics.js";
+import type { QueueCursor } from "./queue-cursor.js";
+
+/** How long past its time a call waits for messages that exist, and are being read. */
+const READ_MS = 2000;
+
+/** What a group, or the lack of one, means for a fetch. */
+export interface FetchRules {
+  /** Asked before each look. Where the consumer has to start again, if it does. */
+  movedTo(next: number): number | undefined;
+  /** How many messages may go out now. */
+  room(): number;
+  /** The first offset from this one on that is worth reading. */
+  skip(offset: number): number;
+  wants(message: StoredMessage): boolean;
+  /** These were wanted, but their time to live has passed. */
+  expired(offsets: readonly number[]): void;
+  /** Whether the consumer may go past these damaged messages. */
+  passesDamage(start: number, end: number): boolean;
+}
+
+export class Fetch {
+  count: number = 0;
+  next: number;
+  private readonly runs: FetchedRun[] = [];
+  private readonly expired: number[] = [];
+  private bytes: number = 0;
+  /** The first and the last message of the run that is being gathered. */
+  private first: StoredMessage | undefined;
+  private last: StoredMessage | undefined;
+
+  constructor(
+    private readonly clock: Clock,
+    private readonly topic: TopicState,
+    private readonly cursor: QueueCursor,
+    private readonly read: QueueRead,
+    private readonly rules: FetchRules,
+  ) {
+    this.next = read.offset;
+  }
+
+  async run(waitMs: number): Promise<Fetched> {
+    const { clock, cursor, rules } = this;
+    const deadlineMs = clock.monotonicMs() + waitMs;
+    for (;;) {
+      if (cursor.source.error) throw cursor.source.error;
+      const movedTo = rules.movedTo(this.next);
+      if (movedTo !== undefined) return this.answer(movedTo, true);
+      const needsRead = this.gather(Math.min(this.read.maxMessages, rules.room()));
+      if (this.expired.length > 0) rules.expired(this.expired.splice(0));
+      if (this.count > 0) return this.answer(this.next, false);
+      if (needsRead) cursor.ask();
+      const isReading = needsRead && this.next < this.topic.queue(cursor.queue).committedNext;
+      const leftMs = deadlineMs + (isReading ? READ_MS : 0) - clock.monotonicMs();
+      if (leftMs <= 0) return this.answer(this.next, false);
+      const timer = clock.after(leftMs, (): void => cursor.wake?.());
+      await new Promise<void>((resolve) => (cursor.wake = resolve));
+      cursor.wake = undefined;
+      timer.cancel();
+    }
+  }
+
+  /** True if it stopped where the cursor has not read yet. */
+  private gather(countMax: number): boolean {
+    const { cursor, rules } = this;
+    const { earliest, committedNext, jumps } = this.topic.queue(cursor.queue);
+    if (countMax <= 0) return false;
+    this.next = Math.max(this.next, Math.min(earliest, committedNext));
+    while (this.count < countMax) {
+      const found = cursor.at((this.next = rules.skip(this.next)));
+      if (found === undefined) return true;
+      if (typeof found === "number") {
+        for (const { start, end, jump } of stretchesOf(jumps, this.next, found)) {
+          if (!jump && !rules.passesDamage(start, end)) return this.stopAtDamage();
+          this.next = end;
+        }
+        continue;
+      }
+      if (this.count > 0 && this.bytes + found.end - found.start > this.read.maxBytes) break;
+      if (rules.wants(found)) this.add(found);
+      this.next++;
+    }
+    return false;
+  }
+
+  /** The next call reads it again, in case it has been repaired. */
+  private stopAtDamage(): boolean {
+    this.cursor.restartAt(this.next);
+    return false;
+  }
+
+  private add(message: StoredMessage): void {
+    const { last } = this;
+    // A message's bytes are those of its run.
+    if (hasDeliveryOptions({ record: message.bytes }) && this.hasExpired(message))
+      return void this.expired.push(message.offset);
+    if (last && (last.bytes !== message.bytes || last.offset + 1 !== message.offset)) this.endRun();
+    this.first ??= message;
+    this.last = message;
+    this.count++;
+    this.bytes += message.end - message.start;
+  }
+
+  private hasExpired(message: StoredMessage): boolean {
+    return expiryOf(deliveryOptionsOf(message), message.storedAtMs) <= this.clock.wallMs();
+  }
+
+  private endRun(): void {
+    if (!this.first) return;
+    const { bytes, start, end, offset: firstOffset, storedAtMs, epoch, serial: firstSerial } = this.first;
+    const messages = bytes.subarray(start - varintBytes(end - start), this.last!.end);
+    this.runs.push({ $typeName: FetchedRunSchema.typeName, firstOffset, storedAtMs, epoch, firstSerial, messages });
+    this.first = this.last = undefined;
+  }
+
+  private answer(next: number, isMoved: boolean): Fetched {
+    const { earliest, committedNext: end } = this.topic.queue(this.cursor.queue);
+    this.endRun();
+    return { $typeName: FetchedSchema.typeName, runs: this.runs, next, earliest, end, isMoved };
+  }
+}

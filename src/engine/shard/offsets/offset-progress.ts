@@ -1,0 +1,170 @@
+/**
+ * A group's progress when its members commit offsets. A commit adds all that is below it to the passed ranges, so the
+ * stored progress is the same as with leases. What has been fetched, and commits that are yet to be logged, are in memory.
+ *
+ * A consumer does not know of a seek, and its next commit would undo it. So the seek marks the queue as moved, in the log,
+ * and commits are ignored until a consumer has come back to the group's offset.
+ */
+import { OffsetUse } from "../../../../gen/gantry/store/v1/records_pb.js";
+import type { Subscription } from "../../state/groups/groups.js";
+import { changeEntries } from "../../state/groups/history.js";
+import { ProgressDraft } from "../../state/groups/progress-draft.js";
+import type { EventInit } from "../../state/records/records.js";
+import type { TopicState } from "../../state/topics.js";
+import { Alarm } from "../background.js";
+import type { Needs } from "../parts.js";
+
+/** Every pull brings a commit. They are logged together, this often. */
+const COMMIT_INTERVAL_MS = 50;
+
+/** Messages that a member has fetched and not committed. */
+export interface FetchedRange {
+  readonly member: string;
+  readonly count: number;
+}
+
+export class OffsetProgress {
+  /** By queue: where the last fetch ended. */
+  private readonly fetched: Map<number, { readonly member: string; readonly end: number }> = new Map();
+  private readonly pending: Map<number, number> = new Map();
+  /** For queues that were moved: the furthest fetch since. A push consumer that is beyond it has missed the move. */
+  private readonly reached: Map<number, number> = new Map();
+  private readonly alarm: Alarm;
+
+  /** `changed` is called when calls that wait should look again. */
+  constructor(
+    private readonly deps: Needs<"state" | "journal" | "clock" | "background" | "counters">,
+    private readonly topic: TopicState,
+    readonly subscription: Subscription,
+    readonly changed: () => void,
+  ) {
+    this.alarm = new Alarm(deps, () => this.flush());
+  }
+
+  /** The first offset that is neither settled nor sent back. */
+  committed(queue: number): number {
+    return this.subscription.queue(queue).passed.nextAbsent(this.pending.get(queue) ?? 0);
+  }
+
+  /** How many offsets of the queue are fetched, and have no commit in the log. */
+  inFlight(queue: number): number {
+    const end = this.fetched.get(queue)?.end ?? 0;
+    return end - this.subscription.queue(queue).passed.countBelow(end);
+  }
+
+  isInFlight(queue: number, offset: number): boolean {
+    return offset < (this.fetched.get(queue)?.end ?? 0) && !this.subscription.queue(queue).passed.has(offset);
+  }
+
+  /** By queue. */
+  ranges(): Map<number, FetchedRange> {
+    return new Map([...this.fetched].map(([queue, { member }]) => [queue, { member, count: this.inFlight(queue) }]));
+  }
+
+  noteFetched(queue: number, member: string, end: number): void {
+    this.fetched.set(queue, { member, end });
+    if (end > (this.reached.get(queue) ?? Infinity)) this.reached.set(queue, end);
+  }
+
+  /** What the member had fetched waits for another. */
+  memberLeft(member: string): void {
+    for (const [queue, last] of this.fetched) if (last.member === member) this.fetched.delete(queue);
+  }
+
+  /** From now on, a seek marks the queue as moved. */
+  follow(queue: number): void {
+    if (this.subscription.queue(queue).offsetUse === OffsetUse.UNSPECIFIED)
+      this.deps.journal.write([this.following(queue)]);
+  }
+
+  /** Whether a consumer may go on with a fetch from `offset`, which has got to `next`. If not, it has to start again. */
+  admit(queue: number, offset: number, next: number, isPush: boolean): boolean {
+    const { offsetUse } = this.subscription.queue(queue);
+    if (offsetUse === OffsetUse.FOLLOWING) return this.isPossible(queue, offset, isPush);
+    if (offsetUse === OffsetUse.MOVED) {
+      if (next !== this.committed(queue)) return false;
+      this.reached.set(queue, next);
+    }
+    this.deps.journal.write([this.following(queue)]);
+    return this.isPossible(queue, offset, isPush);
+  }
+
+  commit(queue: number, offset: number, isPush: boolean): void {
+    if (offset <= this.committed(queue) || !this.takesCommit(queue, offset, isPush)) return;
+    this.pending.set(queue, offset);
+    this.alarm.within(COMMIT_INTERVAL_MS);
+  }
+
+  /** Moves the group back in one queue, and says whether it did. It does not if that would drop failed messages. */
+  rewind(queue: number, offset: number): boolean {
+    const { topic, subscription } = this;
+    const { group } = subscription;
+    const to = Math.max(offset, topic.queue(queue).earliest);
+    if (to >= this.committed(queue) || !this.takesCommit(queue, to, false)) return false;
+    if (subscription.queue(queue).holdsAny) return false;
+    const starts = { [queue]: to };
+    this.deps.journal.write([
+      ...changeEntries(topic, group, group.definition, starts, () => 0),
+      { case: "groupDefined", value: { definition: group.definition, starts, timeMs: this.deps.clock.wallMs() } },
+      this.following(queue),
+    ]);
+    return true;
+  }
+
+  /** Settles messages whose time to live has passed. */
+  expire(queue: number, offsets: readonly number[]): void {
+    const { journal } = this.deps;
+    const { group, member } = this.subscription;
+    const draft = new ProgressDraft(group.id, member);
+    for (const offset of offsets) {
+      if (this.subscription.queue(queue).passed.has(offset)) continue;
+      draft.of(queue).passed.add(offset, offset + 1);
+      draft.of(queue).expire(offset);
+      if (draft.isFull) journal.write(draft.take());
+    }
+    journal.write(draft.take());
+  }
+
+  /** Logs the pending commits. */
+  flush(): void {
+    const { state, journal, counters } = this.deps;
+    const { group, member } = this.subscription;
+    const draft = new ProgressDraft(group.id, member);
+    let count = 0;
+    for (const [queue, end] of this.pending) {
+      const { passed, suspects } = this.subscription.queue(queue);
+      const start = passed.nextAbsent(0);
+      if (start >= end) continue;
+      count += end - passed.countBelow(end);
+      draft.pass(queue, start, end);
+      if (!suspects.isEmpty) draft.of(queue).trusted.add(start, end);
+    }
+    this.pending.clear();
+    if (count === 0 || journal.stopped || !state.groups.byId.has(group.id)) return;
+    journal.write(draft.take());
+    counters.ofGroup(group).acknowledged += count;
+  }
+
+  /** The group has a new definition, which may have moved it in these queues. */
+  redefined(movedQueues: readonly number[]): void {
+    for (const queue of movedQueues) for (const map of [this.pending, this.fetched, this.reached]) map.delete(queue);
+    this.changed();
+  }
+
+  private takesCommit(queue: number, offset: number, isPush: boolean): boolean {
+    return this.subscription.queue(queue).offsetUse !== OffsetUse.MOVED && this.isPossible(queue, offset, isPush);
+  }
+
+  private isPossible(queue: number, offset: number, isPush: boolean): boolean {
+    if (offset > this.topic.queue(queue).next) return false;
+    return !isPush || offset <= Math.max(this.reached.get(queue) ?? Infinity, this.committed(queue));
+  }
+
+  private following(queue: number): EventInit {
+    const { group, member } = this.subscription;
+    return {
+      case: "progress",
+      value: { groupId: group.id, member, queues: [{ queue, offsetUse: OffsetUse.FOLLOWING }] },
+    };
+  }
+}

@@ -1,0 +1,167 @@
+/**
+ * Reading ahead for consumers that ask for a few messages of one queue at a time. A cursor copies the runs that the
+ * reader supplies and releases them at once, so a consumer that stops asking holds up no other queue. The copies count
+ * towards the broker's budget.
+ */
+import type { GantryError } from "../../../common/model/errors.js";
+import { Fifo } from "../../../common/util/fifo.js";
+import { type Run, RunCursor, runEnd, type StoredMessage } from "../../state/records/run.js";
+import type { TopicState } from "../../state/topics.js";
+import type { Needs } from "../parts.js";
+import type { CopyAccount } from "../reader/copy-pool.js";
+import { RUN_OVERHEAD_BYTES } from "../reader/run-cache.js";
+import type { RunConsumer, RunFeed, RunRequest, RunSupply } from "../reader/run-feed.js";
+
+/** A cursor with less than this left asks for more. */
+const READ_AHEAD_BYTES = 128 * 1024;
+
+function costOf({ record }: Run): number {
+  return record.length + RUN_OVERHEAD_BYTES;
+}
+
+export class QueueCursor {
+  /** Set while a call waits for more. */
+  wake: (() => void) | undefined;
+  private readonly runs: Fifo<Run> = new Fifo();
+  private bytes: number = 0;
+  private walker: RunCursor | undefined;
+  /** The last message that `at` gave. */
+  private current: StoredMessage | undefined;
+  /** The reader has answered for the offsets in `[from, suppliedTo)`. */
+  private from: number = 0;
+  private suppliedTo: number = 0;
+  private request: RunRequest | undefined;
+
+  constructor(
+    readonly source: CursorSource,
+    readonly queue: number,
+  ) {}
+
+  /** The message at `offset`. Or the next offset that may have one, if this has none. Or undefined if it is not read yet. */
+  at(offset: number): StoredMessage | number | undefined {
+    if (offset < this.from || offset > this.suppliedTo) this.restartAt(offset);
+    this.from = offset;
+    let run = this.runs.at(0);
+    for (; run && runEnd(run) <= offset; run = this.runs.at(0)) this.dropFront();
+    if (!run || run.firstOffset > offset)
+      return run?.firstOffset ?? (offset < this.suppliedTo ? this.suppliedTo : undefined);
+    if (this.current?.offset !== offset) this.current = (this.walker ??= new RunCursor(run)).take(offset);
+    return this.current;
+  }
+
+  /** Asks the reader for what follows, unless it has done so. */
+  ask(): void {
+    this.request ??= this.source.request(this, this.suppliedTo);
+  }
+
+  /** Between two calls it reads ahead, or lets go of what there is no room for. */
+  rest(): void {
+    const { shareBytes, isOverdrawn } = this.source;
+    if (isOverdrawn) this.restartAt(this.from);
+    else if (this.bytes < Math.min(READ_AHEAD_BYTES, shareBytes / 2)) this.ask();
+  }
+
+  /** Keeps as many of the runs as its share allows, and at least one for a call that waits. */
+  supply({ runs, next }: RunSupply): void {
+    let room = this.source.shareBytes - this.bytes;
+    const cut = runs.findIndex((run, index) => (room -= costOf(run)) < 0 && (index > 0 || !this.wake));
+    const kept = cut < 0 ? runs : runs.slice(0, cut);
+    const copy = Buffer.concat(kept.map(({ record }) => record));
+    let at = 0;
+    for (const { record, topicId, queue, firstOffset, count, storedAtMs, epoch, firstSerial, hasKeys } of kept) {
+      const own = copy.subarray(at, (at += record.length));
+      this.runs.push({ record: own, hasKeys, count, queue, topicId, firstOffset, storedAtMs, epoch, firstSerial });
+    }
+    this.charge(at + kept.length * RUN_OVERHEAD_BYTES);
+    this.suppliedTo = cut < 0 ? next : Math.max(this.suppliedTo, runs[cut]!.firstOffset);
+    this.request = undefined;
+    this.wake?.();
+  }
+
+  restartAt(offset: number): void {
+    if (this.request) this.source.cancel(this.request);
+    while (this.runs.size > 0) this.dropFront();
+    this.request = undefined;
+    this.from = this.suppliedTo = offset;
+  }
+
+  private dropFront(): void {
+    this.charge(-costOf(this.runs.shift()!));
+    this.walker = this.current = undefined;
+  }
+
+  private charge(bytes: number): void {
+    this.bytes += bytes;
+    this.source.copies.hold(this.source.copies.bytes + bytes);
+  }
+}
+
+/** The feed and the memory that the cursors of one group share, or of a topic's readers without a group. */
+export class CursorSource implements RunConsumer {
+  readonly cursors: Set<QueueCursor> = new Set();
+  readonly copies: CopyAccount;
+  /** Why it reads no more. */
+  error: unknown;
+  private readonly feed: RunFeed;
+  private readonly askers: Map<RunRequest, QueueCursor> = new Map();
+  private readonly unwatch: () => void;
+
+  constructor({ runs, journal }: Needs<"runs" | "journal">, topic: TopicState) {
+    this.feed = runs.open(topic, this);
+    this.copies = runs.budget.copies.open((): void => this.reclaim());
+    this.unwatch = journal.watch(topic.id, {
+      grew: (): void => undefined,
+      end: (error: GantryError): void => this.failed(error),
+    });
+  }
+
+  /** How much one cursor may keep. */
+  get shareBytes(): number {
+    return this.copies.allowedBytes / this.cursors.size;
+  }
+
+  get isOverdrawn(): boolean {
+    return this.copies.bytes > this.copies.allowedBytes;
+  }
+
+  request(cursor: QueueCursor, from: number): RunRequest {
+    const request = { queue: cursor.queue, from };
+    this.askers.set(request, cursor);
+    this.feed.request(request);
+    return request;
+  }
+
+  cancel(request: RunRequest): void {
+    this.askers.delete(request);
+    this.feed.cancel(request);
+  }
+
+  turn(supplies: readonly RunSupply[]): void {
+    for (const supply of supplies) {
+      this.askers.get(supply.request)?.supply(supply);
+      this.askers.delete(supply.request);
+      for (const run of supply.runs) this.feed.release(run);
+    }
+  }
+
+  reclaim(): void {
+    for (const cursor of this.cursors) if (this.isOverdrawn && !cursor.wake) cursor.restartAt(0);
+  }
+
+  failed(error: unknown): void {
+    this.error ??= error;
+    this.close();
+    this.wakeAll();
+  }
+
+  wakeAll(): void {
+    for (const cursor of this.cursors) cursor.wake?.();
+  }
+
+  close(): void {
+    for (const cursor of this.cursors) cursor.restartAt(0);
+    this.unwatch();
+    this.feed.close();
+    this.copies.close();
+  }
+}

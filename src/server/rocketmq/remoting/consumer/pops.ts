@@ -1,0 +1,136 @@
+/** Pop: the broker divides the messages, and the client settles each one. Such a client is a member like any other. */
+import { create } from "@bufbuild/protobuf";
+import { AckRequestSchema, ExtendRequestSchema, NackRequestSchema } from "../../../../../gen/gantry/v1/consumer_pb.js";
+import { GantryError } from "../../../../common/model/errors.js";
+import { LIMITS } from "../../../../common/model/limits.js";
+import { Rejection } from "../errors.js";
+import { RecordWriter } from "../messages/record-writer.js";
+import { BROKER_NAME, groupOfRetryTopic } from "../names.js";
+import type { Request } from "../request.js";
+import type { Answer } from "../service.js";
+import { RESPONSE } from "../wire/codes.js";
+import { jsonBody } from "../wire/command.js";
+import type { Clients } from "./clients.js";
+import { clamped, textIn, whole } from "./input.js";
+import type { Popped } from "./popped-messages.js";
+import { BATCH_MESSAGES_MAX } from "./pulls.js";
+import { LISTENER_FAILED } from "./send-backs.js";
+import type { ConsumerContext } from "./shared.js";
+import type { Subscription } from "./subscription.js";
+
+const ANY_QUEUE = -1;
+/** A pop that does not wait at all would miss messages that are still being read from disk. */
+const WAIT_MS = { min: 500, max: 20_000 };
+
+function leaseLost(): Rejection {
+  const causes = "it is settled already, or its invisible time ran out, or its broker or connection changed";
+  return new Rejection(RESPONSE.notFound, `The client no longer holds the message: ${causes}.`);
+}
+
+export class Pops {
+  constructor(
+    private readonly context: ConsumerContext,
+    private readonly clients: Clients,
+  ) {}
+
+  assignment(request: Request): Answer {
+    const body = request.json();
+    const topic = textIn(body, "topic");
+    const group = this.clients.group(request, textIn(body, "consumerGroup"));
+    // Retries come with the topic's own messages.
+    if (groupOfRetryTopic(topic) !== undefined) return { body: jsonBody({ messageQueueAssignments: [] }) };
+    group.subscription(request, topic).setPopping(true);
+    const messageQueue = { brokerName: BROKER_NAME, queueId: ANY_QUEUE, topic };
+    return { body: jsonBody({ messageQueueAssignments: [{ messageQueue, mode: "POP" }] }) };
+  }
+
+  async pop(request: Request): Promise<Answer> {
+    if (request.fields.order === "true")
+      throw new Rejection(
+        RESPONSE.notSupported,
+        "Gantry has no ordered pop. Use a push consumer with an orderly listener.",
+      );
+    const group = this.clients.group(request);
+    const topic = request.text("topic");
+    let subscription: Subscription | undefined;
+    try {
+      subscription = group.subscription(request, topic);
+      subscription.setPopping(true);
+      subscription.setFilter(request.fields.expType ?? "TAG", request.fields.exp ?? "");
+      subscription.start.kind = request.fields.initMode === "0" ? "first" : "last";
+      return await this.poll(request, subscription);
+    } catch (caught) {
+      if (!(caught instanceof GantryError)) throw caught;
+      if (!caught.retryable && caught.code !== "INVALID_ARGUMENT") subscription?.refused(caught);
+      group.warn(topic, caught);
+      throw caught;
+    }
+  }
+
+  async ack(request: Request): Promise<Answer> {
+    const { consumer } = this.context.api;
+    await this.settle(request, true, ({ lease }) =>
+      consumer.ack(request.principal, create(AckRequestSchema, { leases: [lease] })),
+    );
+    return {};
+  }
+
+  /** From a push consumer this reports a failure. From any other it asks for more time. */
+  async changeInvisibleTime(request: Request): Promise<Answer> {
+    const { api, clock } = this.context;
+    const { principal } = request;
+    const isFailure = this.clients.group(request).description?.isPush === true;
+    const invisibleTime = clamped(request, "invisibleTime", 1, LIMITS.leaseMs);
+    const ms = BigInt(invisibleTime);
+    await this.settle(request, isFailure, (popped) => {
+      const leases = [popped.lease];
+      if (isFailure)
+        return api.consumer.nack(principal, create(NackRequestSchema, { leases, delayMs: ms, error: LISTENER_FAILED }));
+      popped.endsAtMs = Math.max(popped.endsAtMs, clock.monotonicMs() + invisibleTime);
+      return api.consumer.extend(principal, create(ExtendRequestSchema, { leases, durationMs: ms }));
+    });
+    return { fields: { popTime: Math.floor(clock.wallMs()), invisibleTime, reviveQid: 0 } };
+  }
+
+  private async poll(request: Request, subscription: Subscription): Promise<Answer> {
+    const { clock, entries } = this.context;
+    const { principal, peer } = request;
+    entries.check();
+    const poller = await subscription.join(principal);
+    const invisibleTime = clamped(request, "invisibleTime", 1, Number(poller.settings().maxLeaseMs), 60_000);
+    const messages = await poller.poll(principal, {
+      maxMessages: clamped(request, "maxMsgNums", 1, BATCH_MESSAGES_MAX, 32),
+      leaseMs: invisibleTime,
+      waitMs: clamped(request, "pollTime", WAIT_MS.min, WAIT_MS.max, 0),
+      // The member leaves with its connection, which ends its polls.
+      onAbandon: (): void => undefined,
+    });
+    const fields = { popTime: Math.floor(clock.wallMs()), invisibleTime, reviveQid: 0, restNum: 0 };
+    if (messages.length === 0 || !peer.hasRoom() || !subscription.isJoined) {
+      poller.release(messages.map(({ lease }) => lease));
+      return { code: RESPONSE.pollTimedOut, fields };
+    }
+    const writer = new RecordWriter(peer.storeHost);
+    const endsAtMs = clock.monotonicMs() + invisibleTime;
+    for (const message of messages) {
+      subscription.popped.add(message.queue, Number(message.offset), { lease: message.lease, endsAtMs });
+      writer.add(message, { topic: subscription.clientTopic });
+    }
+    return { fields, body: writer.finish() };
+  }
+
+  private async settle(
+    request: Request,
+    endsLease: boolean,
+    call: (popped: Popped) => Promise<{ stale: readonly unknown[] }>,
+  ): Promise<void> {
+    const group = this.clients.group(request);
+    const { popped } = group.subscriptionOfMessage(request, request.text("topic"));
+    const [queue, offset] = [whole(request, "queueId"), whole(request, "offset")];
+    const found = popped.get(queue, offset);
+    if (!found) throw leaseLost();
+    const { stale } = await call(found);
+    if (endsLease || stale.length > 0) popped.delete(queue, offset, found);
+    if (stale.length > 0) throw leaseLost();
+  }
+}

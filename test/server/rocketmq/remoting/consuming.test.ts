@@ -1,0 +1,448 @@
+import { afterAll, beforeAll, beforeEach, describe, expect, it } from "vitest";
+import { type Client, connect, type OutgoingMessage } from "../../../../src/client/index.js";
+import { type Server, startServer } from "../../../../src/server/server.js";
+import { jsonOf } from "../../../support/remoting-client.js";
+import { bodiesOf, ClassicConsumer, type ConsumerOptions, eventually } from "./consumer.js";
+
+let server: Server;
+let gantry: Client;
+let topic: string;
+let topics = 0;
+
+beforeAll(async () => {
+  server = await startServer({ rocketmqRemoting: "127.0.0.1:0" });
+  gantry = connect(server.address);
+});
+
+afterAll(async () => {
+  await gantry.close();
+  await server.close();
+});
+
+beforeEach(async () => {
+  await gantry.admin.createTopic({ name: (topic = `t${++topics}`), queues: 2 });
+});
+
+const start = (options?: ConsumerOptions) => ClassicConsumer.start(server.rocketmqRemoting!, topic, options);
+const group = () => ({ name: "g", topic });
+const selection = () => ({ topic, group: "g", all: true });
+const status = async () => (await gantry.admin.describeGroup(group())).status;
+const backlog = async () => (await status()).queues[0]!;
+
+async function send(...messages: (string | OutgoingMessage)[]) {
+  const producer = gantry.producer();
+  await Promise.all(
+    messages.map((one) => producer.send(topic, { queue: 0, ...(typeof one === "string" ? { body: one } : one) })),
+  );
+  await producer.close();
+}
+
+describe("pulls", () => {
+  it("give a queue's messages in batches, and commits settle them", async () => {
+    await send("a", "b", "c");
+    const consumer = await start();
+    expect(await consumer.offset()).toBe(0);
+    const first = await consumer.pull(0, { maxMsgNums: 2 });
+    expect(first).toMatchObject({
+      code: 0,
+      bodies: ["a", "b"],
+      fields: { nextBeginOffset: "2", minOffset: "0", maxOffset: "3" },
+    });
+    expect(await backlog()).toMatchObject({ ready: 1, inFlight: 2 });
+    expect((await status()).members).toMatchObject([{ name: expect.stringMatching(/^10\.0\.0\.1_1/), inFlight: 2 }]);
+    expect((await consumer.pull(2, { commit: 1 })).bodies).toEqual(["c"]);
+    await eventually(backlog).toMatchObject({ offset: 1, inFlight: 2 });
+    await consumer.commit(3);
+    expect(await backlog()).toMatchObject({ offset: 3, ready: 0, inFlight: 0 });
+    expect(await consumer.pull(3)).toMatchObject({ code: 19, next: 3 });
+  });
+
+  it("wait for a message", async () => {
+    const consumer = await start();
+    const held = (async () => {
+      for (;;) {
+        const { bodies } = await consumer.pull(0, { waitMs: 15_000 });
+        if (bodies.length > 0) return bodies;
+      }
+    })();
+    await eventually(async () => (await status()).members).toHaveLength(1);
+    await send("late");
+    expect(await held).toEqual(["late"]);
+  });
+
+  it("read a long backlog whole and in order, within the bytes asked for", async () => {
+    const bodies = Array.from({ length: 3000 }, (_, index) => `${index}`.padEnd(index === 1500 ? 2_000_000 : 300));
+    await send(...bodies);
+    const consumer = await start();
+    const seen: string[] = [];
+    while (seen.length < bodies.length) {
+      const pulled = await consumer.pull(seen.length, { maxMsgNums: 500, maxMsgBytes: 100_000 });
+      expect(pulled.bodies.length === 1 || pulled.bodies.join("").length <= 100_000).toBe(true);
+      seen.push(...pulled.bodies);
+    }
+    expect(seen.join() === bodies.join()).toBe(true);
+  });
+
+  it.each([
+    { filter: "A || C", wanted: ["a", "c"] },
+    { filter: "n > 1", sql: true, wanted: ["b", "c"] },
+    { filter: "A || C", kind: "broadcast" as const, wanted: ["a", "c"] },
+  ])("apply the filter $filter ($kind)", async ({ wanted, ...options }) => {
+    await send(
+      ...["a", "b", "c"].map((body, n) => ({ body, tag: body.toUpperCase(), properties: { n: `${n + 1}` } })),
+      "d",
+    );
+    const consumer = await start(options);
+    expect(await consumer.pull(0)).toMatchObject({ bodies: wanted, next: 4 });
+    expect(await consumer.pull(3)).toMatchObject({ code: 20, next: 4 });
+    expect(await gantry.admin.listGroups({ topic })).toHaveLength(options.kind ? 0 : 1);
+  });
+
+  it.each(["push", "broadcast"] as const)(
+    "give a %s consumer no expired message, and the rest in offset order",
+    async (kind) => {
+      await send({ body: "expired", ttlMs: 1000 }, "plain", { body: "urgent", priority: 9, ttlMs: 3_600_000 });
+      await server.advanceClock(1000);
+      expect((await (await start({ kind })).pull(0)).bodies).toEqual(["plain", "urgent"]);
+      if (kind === "push") expect(await backlog()).toMatchObject({ expired: 1, inFlight: 2 });
+    },
+  );
+
+  it("refuse a bad condition, and a member with another filter, which gets no queue", async () => {
+    const first = await start({ filter: "A" });
+    const check = { subscriptionData: { expressionType: "SQL92", subString: "n >" } };
+    expect((await first.client.call(46, {}, check)).code).toBe(23);
+    const other = await start({ filter: "B", id: "other" });
+    expect((await other.pull(0)).remark).toMatch(/GROUP_MISMATCH.*gantry group update/);
+    expect(await other.list()).toBe("code 1");
+    expect(await first.list()).toEqual([first.id]);
+  });
+
+  it("send an offset past the end back to the group's, and ignore such a commit", async () => {
+    await send("a", "b");
+    const consumer = await start();
+    await consumer.commit(1);
+    await consumer.commit(9);
+    expect(await consumer.pull(9, { commit: 9 })).toMatchObject({ code: 21, next: 1 });
+  });
+
+  it("serve a client that has reconnected before its heartbeat, unless it may be a broadcast one", async () => {
+    await send({ body: "a", tag: "A" }, { body: "b", tag: "B" }, { body: "c", tag: "A" });
+    await (await start({ filter: "A" })).client.close();
+    const consumer = await start({ filter: "A", silent: true });
+    expect((await consumer.pull(1)).code).toBe(24);
+    expect((await consumer.pull(1, { commit: 1 })).bodies).toEqual(["c"]);
+    expect(await consumer.list()).toBe("code 1");
+  });
+
+  it("leave no group behind for a tool that only reads", async () => {
+    await send("a");
+    expect((await (await start({ kind: "pull", silent: true })).pull(0)).bodies).toEqual(["a"]);
+    expect(await gantry.admin.listGroups({ topic })).toEqual([]);
+  });
+});
+
+describe("commits", () => {
+  it("count when they are one-way, and the connection closes right after them", async () => {
+    await send("a", "b");
+    const consumer = await start();
+    await consumer.pull(0);
+    consumer.client.oneWay(15, { consumerGroup: "g", topic, queueId: 0, commitOffset: 2 });
+    await consumer.client.close();
+    await eventually(status).toMatchObject({ queues: [{ offset: 2 }, {}], members: [] });
+  });
+
+  it.each([
+    { kind: "push" as const, after: 3 },
+    { kind: "pull" as const, after: 1 },
+  ])("going back leave a $kind consumer's group at $after", async ({ kind, after }) => {
+    await send("a", "b", "c");
+    const consumer = await start({ kind });
+    await consumer.pull(0);
+    await consumer.commit(3);
+    await consumer.commit(1);
+    expect(await consumer.offset()).toBe(after);
+    expect((await consumer.pull(1)).bodies).toEqual(kind === "pull" ? ["b", "c"] : []);
+  });
+
+  it("get no answer to a question that fails, since a client would skip the backlog or the message", async () => {
+    const consumer = await start();
+    const failing = [
+      consumer.call(14, { queueId: 7 }),
+      consumer.client.call(36, { group: "g", originTopic: topic, offset: 5 }),
+    ];
+    const outcomes = Promise.allSettled(failing);
+    await consumer.commit(0);
+    await consumer.client.close();
+    expect(await outcomes).toMatchObject([{ status: "rejected" }, { status: "rejected" }]);
+  });
+});
+
+describe("a new group", () => {
+  async function makeOld() {
+    await send("gone");
+    await gantry.admin.purgeTopic(topic);
+    await send("old", { body: "other queue", queue: 1 });
+  }
+
+  it("reads a young topic from its start, even from the last offset", async () => {
+    await send("a");
+    expect(await (await start({ from: "LAST_OFFSET" })).offset()).toBe(0);
+  });
+
+  it.each([
+    { from: "FIRST_OFFSET" as const, offset: 1 },
+    { from: "LAST_OFFSET" as const, offset: 2 },
+  ])("starts an older one at $offset with $from", async ({ from, offset }) => {
+    await makeOld();
+    expect(await (await start({ from })).offset()).toBe(offset);
+  });
+
+  it("starts every queue at the time that its client asks for, and can be locked before", async () => {
+    await send("early", { body: "early", queue: 1 });
+    const consumer = await start({ from: "TIMESTAMP" });
+    const timestamp = Number((await consumer.call(32, { queueId: 1 })).fields.timestamp) + 30_000;
+    await server.advanceClock(60_000);
+    await send("late", { body: "late", queue: 1 });
+    expect(await consumer.lock([0])).toEqual([0]);
+    expect(await consumer.offset()).toBe("code 22");
+    expect(await consumer.offset(29, { timestamp, boundaryType: "upper" })).toBe(0);
+    expect(await consumer.offset(29, { timestamp })).toBe(1);
+    expect((await consumer.pull(1)).bodies).toEqual(["late"]);
+    expect(await consumer.offset(14, { queueId: 1 })).toBe(1);
+  });
+
+  it.each([
+    { pulled: 2, other: 1 },
+    { pulled: 1, other: 0 },
+  ])(
+    "of an assigning client that first pulls at $pulled starts its other queue at $other",
+    async ({ pulled, other }) => {
+      await makeOld();
+      const consumer = await start({ kind: "pull", silent: true });
+      expect([await consumer.offset(), await consumer.offset(31), await consumer.offset(30)]).toEqual([
+        "code 22",
+        1,
+        2,
+      ]);
+      await consumer.pull(pulled);
+      expect(await consumer.offset(14, { queueId: 1 })).toBe(other);
+    },
+  );
+
+  it("does not take the offsets of a deleted topic's consumer", async () => {
+    await send("a", "b");
+    const consumer = await start();
+    await consumer.pull(0);
+    await gantry.admin.deleteTopic(topic);
+    await gantry.admin.createTopic({ name: topic });
+    await send("x", "y", "z");
+    await consumer.heartbeat();
+    expect(await consumer.pull(2, { commit: 2 })).toMatchObject({ code: 21, next: 0 });
+    expect((await consumer.pull(0)).bodies).toEqual(["x", "y", "z"]);
+  });
+});
+
+describe("operators", () => {
+  it("pause a group", async () => {
+    await send("a");
+    const consumer = await start();
+    await gantry.admin.pauseGroup(group());
+    expect(await consumer.pull(0)).toMatchObject({ code: 19, next: 0 });
+    await gantry.admin.resumeGroup(group());
+    expect((await consumer.pull(0)).bodies).toEqual(["a"]);
+  });
+
+  it("seek a running group, which no commit from before undoes", async () => {
+    await send("a", "b", "c");
+    const [consumer, former] = [await start(), await start({ id: "former" })];
+    await consumer.pull(0);
+    await consumer.commit(3);
+    await gantry.admin.seekGroup({ ...group(), to: "earliest" });
+    await consumer.commit(3);
+    expect(await consumer.pull(3, { commit: 3 })).toMatchObject({ code: 21, next: 0 });
+    expect((await consumer.pull(0, { maxMsgNums: 1 })).bodies).toEqual(["a"]);
+    await former.commit(3);
+    expect(await former.pull(3, { commit: 3 })).toMatchObject({ code: 21, next: 0 });
+    await consumer.commit(1);
+    expect(await consumer.offset()).toBe(1);
+  });
+
+  it("change a group from one kind of consumer to the other, but cannot mix them", async () => {
+    await send("a", "b");
+    const consumer = await start();
+    await consumer.pull(0);
+    await consumer.commit(1);
+    const popper = await start({ id: "popper", silent: true });
+    expect((await popper.pop()).remark).toMatch(/GROUP_MISMATCH.*commit offsets/);
+    await consumer.client.call(35, { clientID: consumer.id, consumerGroup: "g" });
+    expect(bodiesOf((await popper.pop()).records)).toEqual(["b"]);
+    expect((await (await start()).pull(1)).remark).toMatch(/GROUP_MISMATCH.*acknowledge each/);
+  });
+});
+
+describe("a failed message", () => {
+  async function failFirst(options?: ConsumerOptions, fields = {}) {
+    await send("bad", "good");
+    const consumer = await start(options);
+    const [bad] = (await consumer.pull(0)).records;
+    await gantry.admin.updateGroup({ ...group(), backoffMs: [1] });
+    expect((await consumer.sendBack(bad!, fields)).code).toBe(0);
+    await consumer.commit(2);
+    return { consumer, bad: bad! };
+  }
+
+  it("comes back on the retry topic, and a commit there settles it", async () => {
+    const { consumer, bad } = await failFirst();
+    await consumer.sendBack(bad);
+    expect(await backlog()).toMatchObject({ offset: 0, ready: 0, retrying: 1 });
+    expect(await consumer.offset()).toBe(2);
+    const [again] = await consumer.retries();
+    expect(again).toMatchObject({
+      body: bad.body,
+      reconsumeTimes: 1,
+      properties: { RETRY_TOPIC: topic, UNIQ_KEY: bad.properties.UNIQ_KEY },
+    });
+    await consumer.commitRetries();
+    expect(await backlog()).toMatchObject({ offset: 2, retrying: 0, inFlight: 0, dead: 0 });
+  });
+
+  it.each([2, 18])("is a dead letter after the client's %i retries, and can be redriven", async (maxReconsumeTimes) => {
+    const { consumer, bad } = await failFirst({}, { maxReconsumeTimes });
+    for (let times = 1; times <= maxReconsumeTimes; times++) {
+      const [again] = await consumer.retries();
+      expect(again!.reconsumeTimes).toBe(times);
+      await consumer.sendBack(again!, { maxReconsumeTimes });
+      await consumer.commitRetries();
+    }
+    await consumer.sendBack(bad, { delayLevel: -1 });
+    expect(await backlog()).toMatchObject({ retrying: 0, dead: 1 });
+    await gantry.admin.redriveDeadLetters(selection());
+    expect(await consumer.retries()).toMatchObject([{ body: bad.body, reconsumeTimes: 0 }]);
+  });
+
+  it("waits for the level that the client names", async () => {
+    const { consumer } = await failFirst({}, { delayLevel: 18 });
+    expect((await consumer.pull(5, { topic: consumer.retryTopic })).code).toBe(19);
+    await gantry.admin.retryMessages(selection());
+    expect(bodiesOf(await consumer.retries())).toEqual(["bad"]);
+  });
+
+  it("is not given to the queue's next owner a second time", async () => {
+    await send("slow", "bad", "good");
+    const consumer = await start();
+    await consumer.sendBack((await consumer.pull(0)).records[1]!);
+    expect((await (await start({ id: "next" })).pull(0)).bodies).toEqual(["slow", "good"]);
+  });
+
+  it("survives a lost answer, and a commit from another connection", async () => {
+    const { consumer } = await failFirst();
+    const { queueOffset } = (await consumer.retries())[0]!;
+    const topic = consumer.retryTopic;
+    expect((await consumer.pull(queueOffset, { topic, waitMs: 5000 })).records).toMatchObject([
+      { queueOffset, reconsumeTimes: 1 },
+    ]);
+    await consumer.client.close();
+    const next = await start();
+    await next.commit(queueOffset + 1, { topic });
+    expect(await next.retries()).toMatchObject([{ reconsumeTimes: 1 }]);
+  });
+
+  it.each([
+    { locks: false, outcome: { retrying: 1, dead: 0 } },
+    { locks: true, outcome: { retrying: 0, dead: 1 } },
+  ])("can be reported by a copy, which is not stored (orderly: $locks)", async ({ locks, outcome }) => {
+    await send("bad");
+    const consumer = await start();
+    if (locks) await consumer.lock([0]);
+    const { properties } = (await consumer.pull(0)).records[0]!;
+    const copy = {
+      body: "bad",
+      properties: { ...properties, RETRY_TOPIC: topic },
+      reconsumeTimes: 1,
+      maxReconsumeTimes: 1,
+    };
+    expect((await consumer.client.send(consumer.retryTopic, copy)).code).toBe(0);
+    expect(await backlog()).toMatchObject({ nextOffset: 1, ...outcome });
+    expect((await consumer.client.send(consumer.retryTopic, { body: "stranger" })).code).toBe(13);
+  });
+
+  it("is retried from any of the client's topics, also in a group that keeps key order", async () => {
+    await gantry.admin.createGroup({ ...group(), backoffMs: [1] });
+    const producer = gantry.producer();
+    const { queue: queueId } = await producer.send(topic, { body: "first", orderKey: "k" });
+    await producer.send(topic, { body: "second", orderKey: "k" });
+    await producer.close();
+    const consumer = await ClassicConsumer.start(server.rocketmqRemoting!, `${topic}-empty`, { otherTopics: [topic] });
+    for (const record of (await consumer.pull(0, { topic, queueId })).records) await consumer.sendBack(record);
+    for (const body of ["first", "second"]) {
+      expect(bodiesOf(await consumer.retries())).toEqual([body]);
+      await consumer.commitRetries();
+    }
+    expect((await status()).queues[queueId]).toMatchObject({ offset: 2 });
+  });
+});
+
+describe("clients", () => {
+  it("are told when their group's list changes", async () => {
+    const first = await start({ id: "b" });
+    expect(await first.list()).toEqual(["b"]);
+    first.client.requests.length = 0;
+    const second = await start({ id: "a" });
+    expect((await first.client.nextRequest(40)).fields).toEqual({ consumerGroup: "g" });
+    expect([await first.list(), await second.list()]).toEqual(Array(2).fill(["a", "b"]));
+    await second.client.close();
+    await eventually(() => first.list()).toEqual(["b"]);
+  });
+
+  it("leave no queue to a client that lacks its topic", async () => {
+    const [narrow, wide] = [await start({ id: "narrow" }), await start({ id: "wide", otherTopics: [`${topic}-new`] })];
+    expect([await wide.list(), await narrow.list()]).toEqual([["wide"], ["narrow", "wide"]]);
+  });
+
+  it("hold a lock until they release it or it runs out, even without a connection", async () => {
+    const [first, second] = [await start({ id: "first" }), await start({ id: "second" })];
+    expect(await first.lock([0, 1])).toEqual([0, 1]);
+    await second.lock([0], 42);
+    expect(await second.lock([0, 1])).toEqual([]);
+    await first.lock([1], 42);
+    await first.client.close();
+    expect(await second.lock([0, 1])).toEqual([1]);
+    await server.advanceClock(60_000);
+    expect(await second.lock([0, 1])).toEqual([0, 1]);
+  });
+});
+
+describe("pop", () => {
+  it("is assigned any queue, and no retry topic", async () => {
+    const { client, retryTopic } = await start();
+    const assigned = async (topic: string) =>
+      jsonOf(await client.call(400, {}, { topic, consumerGroup: "g" })).messageQueueAssignments;
+    expect(await assigned(topic)).toEqual([
+      { messageQueue: { brokerName: "gantry", queueId: -1, topic }, mode: "POP" },
+    ]);
+    expect(await assigned(retryTopic)).toEqual([]);
+  });
+
+  it("acknowledges one message, and retries one that a push consumer fails", async () => {
+    await send("good", "bad");
+    const consumer = await start({ binary: true });
+    const [good, bad] = (await consumer.pop()).records;
+    expect((await consumer.settlePopped(200_051, good!)).code).toBe(0);
+    expect((await consumer.settlePopped(200_053, bad!, { invisibleTime: 10_000 })).code).toBe(0);
+    expect(await backlog()).toMatchObject({ offset: 1, retrying: 1 });
+    expect((await consumer.settlePopped(200_051, bad!)).code).toBe(22);
+    await server.advanceClock(10_000);
+    expect((await consumer.pop()).records).toMatchObject([{ body: bad!.body, reconsumeTimes: 1 }]);
+  });
+
+  it("keeps a message invisible for as long as another client asks", async () => {
+    await send("kept", "left");
+    const consumer = await start({ silent: true });
+    const [kept] = (await consumer.pop()).records;
+    await consumer.settlePopped(200_053, kept!, { invisibleTime: 600_000 });
+    await server.advanceClock(60_000);
+    expect(bodiesOf((await consumer.pop()).records)).toEqual(["left"]);
+    expect((await consumer.settlePopped(200_051, kept!)).code).toBe(0);
+  });
+});
