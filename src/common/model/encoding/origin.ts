@@ -14,14 +14,15 @@ export function sendDigestIn(origin: Buffer): string | undefined {
 }
 
 /** In an origin without a digest, a classic client's id for the message comes first, as field 3. */
-const SENDER_ID_MARK: Buffer = Buffer.from([...ORIGIN_MARK, 0x1a]);
+export const SENDER_ID_MARK: Buffer = Buffer.from([...ORIGIN_MARK, 0x1a]);
 /** Where that id starts: after the mark, and its length in one byte. */
 export const SENDER_ID_AT: number = SENDER_ID_MARK.length + 1;
+export const SENDER_ID_BYTES_MAX = 127;
 
 /** The length of the sender's id in the origin `bytes[start, end)`, or 0 if it has none. */
 export function senderIdBytes(bytes: Uint8Array, start: number, end: number): number {
   for (let index = 0; index < SENDER_ID_MARK.length; index++)
     if (bytes[start + index] !== SENDER_ID_MARK[index]) return 0;
   const length = bytes[start + SENDER_ID_MARK.length]!;
-  return length < 128 && start + SENDER_ID_AT + length <= end ? length : 0;
+  return length <= SENDER_ID_BYTES_MAX && start + SENDER_ID_AT + length <= end ? length : 0;
 }

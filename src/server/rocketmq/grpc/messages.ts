@@ -10,18 +10,21 @@ import {
   MessageType,
   type SystemProperties,
 } from "../../../../gen/apache/rocketmq/v2/messaging_pb.js";
-import type { ReceivedMessage } from "../../../../gen/gantry/v1/message_pb.js";
-import type { IncomingMessage } from "../../../common/model/encoding/message-scan.js";
+import { MessageSchema as GantryMessageSchema, type ReceivedMessage } from "../../../../gen/gantry/v1/message_pb.js";
+import { FieldWriter } from "../../../common/model/encoding/field-writer.js";
+import { type IncomingMessage, scanMessage } from "../../../common/model/encoding/message-scan.js";
 import { SEND_DIGEST_BYTES } from "../../../common/model/encoding/origin.js";
 import { asBuffer } from "../../../common/model/encoding/wire.js";
 import { type Codec, unpackBody, unzip } from "../bodies.js";
-import { encodeIncoming } from "../incoming.js";
-import { originOf } from "../origin.js";
+import { originOf, writeOrigin } from "../origin.js";
+import { toPriority } from "../priority.js";
 import type { ClientTopic } from "../namespaces.js";
 import { Refusal } from "./status.js";
 import { fromMs, toMs } from "./time.js";
 
 const GZIP: Codec = { name: "GZIP", unpack: unzip };
+
+const writer = new FieldWriter();
 
 function plainBody(body: Uint8Array, encoding: Encoding): Uint8Array {
   if (encoding === Encoding.IDENTITY || encoding === Encoding.ENCODING_UNSPECIFIED) return body;
@@ -60,20 +63,33 @@ export function toIncoming(clientId: string, message: Message): IncomingMessage 
   if (!system?.messageId) throw new Refusal(Code.ILLEGAL_MESSAGE_ID, "The message has no id.");
   checkType(system);
   const { bornTimestamp: born, bornHost, traceContext, deliveryTimestamp } = system;
+  const { field } = GantryMessageSchema;
+  writer.start(0);
+  writer.data(field.body.number, plainBody(body, system.bodyEncoding));
+  writer.text(field.tag.number, system.tag ?? "");
+  writer.text(field.orderKey.number, system.messageGroup ?? "");
+  for (const key of system.keys) writer.textItem(field.lookupKeys.number, key);
+  for (const [name, value] of Object.entries(userProperties)) {
+    const entry = writer.open(field.properties.number);
+    writer.textItem(1, name);
+    writer.textItem(2, value);
+    writer.close(entry);
+  }
+  const deliverAtMs = deliveryTimestamp ? Math.max(0, toMs(deliveryTimestamp)) : 0;
+  writer.uint(field.deliverAtMs.number, Math.min(deliverAtMs, Number.MAX_SAFE_INTEGER));
+  writer.text(field.idempotencyKey.number, system.messageId);
   // Rounded down: only a time to wait for is rounded up.
   const bornAtMs = born ? Number(born.seconds) * 1000 + Math.floor(born.nanos / 1e6) : 0;
-  return encodeIncoming({
-    body: plainBody(body, system.bodyEncoding),
-    tag: system.tag ?? "",
-    lookupKeys: system.keys,
-    properties: Object.entries(userProperties),
-    delayMs: 0,
-    deliverAtMs: deliveryTimestamp ? toMs(deliveryTimestamp) : 0,
-    priority: system.priority ?? 0,
-    place: { orderKey: system.messageGroup ?? "", idempotencyKey: system.messageId },
-    origin: { messageId: "", bornAtMs, bornHost, traceContext, flag: 0 },
-    sendDigest: sendDigest(clientId, message, system),
-  });
+  const origin = writer.open(field.origin.number);
+  writeOrigin(
+    writer,
+    { messageId: "", bornAtMs, bornHost, traceContext, flag: 0 },
+    sendDigest(clientId, message, system),
+  );
+  writer.close(origin);
+  writer.uint(field.priority.number, toPriority(system.priority ?? 0));
+  const bytes = writer.finish();
+  return scanMessage(bytes, 1, bytes.length);
 }
 
 /** RocketMQ gives a message one type, where Gantry lets it have all three traits. */

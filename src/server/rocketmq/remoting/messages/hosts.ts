@@ -1,5 +1,6 @@
 /** Hosts, physical offsets and offset ids, as records hold them. */
 import { isIP, SocketAddress } from "node:net";
+import { writeHex } from "../../../../common/model/encoding/send-results.js";
 import { formatAddress } from "../../../../common/rpc/address.js";
 import type { Host } from "../peer.js";
 
@@ -7,6 +8,7 @@ export const HOST_V4_BYTES = 8;
 const HOST_V6_BYTES = 20;
 const ANY_ADDRESS = "0.0.0.0";
 const OFFSET_BITS = 48n;
+const PHYSICAL_OFFSET_DIGITS = 16;
 const NO_OFFSET = 2 ** 48 - 1;
 
 function ipv6Groups(ip: string): number[] {
@@ -39,8 +41,24 @@ export function placeOfPhysicalOffset(physicalOffset: bigint): { queue: number; 
   return { queue: Number(bits >> OFFSET_BITS), offset: Number(BigInt.asUintN(Number(OFFSET_BITS), bits)) };
 }
 
-/** The store host and the physical offset, in upper-case hex. An offset of -1, for none, gives one that finds nothing. */
+/**
+ * An offset id for each place, with commas between: the store host and the physical offset, in upper-case hex. An
+ * offset of -1, for none, gives an id that finds nothing.
+ */
+export function offsetIdsOf({ hex }: Host, places: readonly { queue: number; offset: number }[]): string {
+  const idBytes = hex.length + PHYSICAL_OFFSET_DIGITS + 1;
+  const text = Buffer.allocUnsafe(places.length * idBytes).fill(hex.padEnd(idBytes, ","));
+  let at = hex.length;
+  for (const place of places) {
+    const offset = place.offset < 0 ? NO_OFFSET : place.offset;
+    writeHex(text, at, place.queue, 4);
+    writeHex(text, at + 4, Math.floor(offset / 2 ** 32), 4);
+    writeHex(text, at + 8, offset >>> 0, 8);
+    at += idBytes;
+  }
+  return text.toString("latin1", 0, text.length - 1).toUpperCase();
+}
+
 export function offsetIdOf(storeHost: Host, queue: number, offset: number): string {
-  const place = queue.toString(16).padStart(4, "0") + (offset < 0 ? NO_OFFSET : offset).toString(16).padStart(12, "0");
-  return storeHost.hex + place.toUpperCase();
+  return offsetIdsOf(storeHost, [{ queue, offset }]);
 }

@@ -1,77 +1,202 @@
-/** A classic client's message, as Gantry stores it. */
-import type { IncomingMessage } from "../../../../common/model/encoding/message-scan.js";
-import { quote } from "../../../../common/model/errors.js";
-import { LIMITS } from "../../../../common/model/limits.js";
-import { invalidField } from "../../../api/checks.js";
-import { encodeIncoming } from "../../incoming.js";
-import { delayOfLevel, PROPERTY } from "../messages/properties.js";
-import type { Host } from "../peer.js";
-import type { Entry, SendRequest } from "./send-request.js";
-
 /**
- * Properties that become fields, or that only clients and RocketMQ's brokers have a use for. A consumer that sends a
- * received message on brings those of its delivery back.
- */
-const NOT_STORED: ReadonlySet<string> = new Set([
-  ...[PROPERTY.tag, PROPERTY.keys, PROPERTY.id, PROPERTY.priority],
-  ...[PROPERTY.delayLevel, PROPERTY.delaySeconds, PROPERTY.delayMs, PROPERTY.deliverAtMs],
-  ...[PROPERTY.half, PROPERTY.producerGroup, PROPERTY.transactionId, PROPERTY.firstCheckSeconds],
-  ...[PROPERTY.cluster, PROPERTY.retryTopic, PROPERTY.firstOffsetId, PROPERTY.original, PROPERTY.omitted],
-  ...["WAIT", "MIN_OFFSET", "MAX_OFFSET", "CONSUME_START_TIME", "POP_CK", "1ST_POP_TIME"],
-]);
-/** A batch of traces has every traced id among its keys, and is worth storing with only the first ones. */
-const TRACE_TOPIC = "RMQ_SYS_TRACE_TOPIC";
-const ID_CHARACTERS_MAX = 128;
-
-/** 0 if it is missing or negative. */
-export function wholeProperty(properties: ReadonlyMap<string, string>, name: string): number {
-  const text = properties.get(name);
-  if (text === undefined) return 0;
-  if (!/^-?\d{1,19}$/.test(text)) throw invalidField(name, `${quote(text)} is not a whole number`, "Correct it.");
-  return Math.min(Math.max(0, Number(text)), Number.MAX_SAFE_INTEGER);
-}
-
-/** A level wins over a timer, and a timer's delay over its time. */
-function delayOf(properties: ReadonlyMap<string, string>): number {
-  return (
-    delayOfLevel(wholeProperty(properties, PROPERTY.delayLevel)) ||
-    wholeProperty(properties, PROPERTY.delaySeconds) * 1000 ||
-    wholeProperty(properties, PROPERTY.delayMs)
-  );
-}
-
-function keysOf(topic: string, text: string | undefined): string[] {
-  if (text === undefined) return [];
-  const keys = [...new Set(text.split(" "))].filter((key) => key !== "");
-  return topic.endsWith(TRACE_TOPIC) ? keys.slice(0, LIMITS.lookupKeys) : keys;
-}
-
-/**
+ * A classic client's messages, as Gantry stores them. A batch may hold thousands, so they go from bytes to bytes, and no
+ * text is decoded.
+ *
  * The sender's queue is kept, since its order lies in that choice. That rules out an order key and an idempotency key,
  * which choose the queue themselves. Nor would the client's id do for one: Java gives the same id to a `Message` that
  * is sent again with another body.
  */
-export function toIncoming(send: SendRequest, { flag, body, properties }: Entry, sender: Host): IncomingMessage {
-  if (properties.has(PROPERTY.liteTopic)) {
-    throw invalidField(PROPERTY.liteTopic, "Gantry has no lite topics", "Use a topic of its own.");
+import { FieldWriter } from "../../../../common/model/encoding/field-writer.js";
+import {
+  type IncomingMessage,
+  MAP_KEY_TAG,
+  MAP_VALUE_TAG,
+  MESSAGE_TAGS,
+  scanMessage,
+} from "../../../../common/model/encoding/message-scan.js";
+import {
+  ORIGIN_MARK,
+  SENDER_ID_AT,
+  SENDER_ID_BYTES_MAX,
+  SENDER_ID_MARK,
+} from "../../../../common/model/encoding/origin.js";
+import { copyBytes, delimitedBytes, writeVarint } from "../../../../common/model/encoding/wire.js";
+import { LIMITS } from "../../../../common/model/limits.js";
+import { invalidField } from "../../../api/checks.js";
+import { writeOrigin } from "../../origin.js";
+import { toPriority } from "../../priority.js";
+import { delayOfLevel, NAME_END, PROPERTY, VALUE_END } from "../messages/properties.js";
+import type { Host } from "../peer.js";
+import { ownNameAt, wholeNumber } from "./own-properties.js";
+import type { Entry, SendRequest } from "./send-request.js";
+
+/** A batch of traces has every traced id among its keys, and is worth storing with only the first ones. */
+const TRACE_TOPIC = "RMQ_SYS_TRACE_TOPIC";
+/** Beside the body and the properties: the origin, the numbers, and their tags and lengths. */
+const OWN_BYTES_MAX = 160;
+/** The shortest property, of four bytes, takes eight. */
+const PROPERTY_GROWTH_MAX = 2;
+const QUEUE_MAX = 2 ** 31;
+const NAME_END_BYTE = NAME_END.charCodeAt(0);
+const VALUE_END_BYTE = VALUE_END.charCodeAt(0);
+const SPACE = 0x20;
+
+const originWriter = new FieldWriter();
+
+/** Encodes the entries of one request, end to end in one buffer. */
+class Encoder {
+  private readonly target: Buffer;
+  private readonly keysMax: number;
+  private at: number = 0;
+  /** What follows the id in an origin. It differs only by the flag. */
+  private originRest: { flag: number; bytes: Buffer } | undefined;
+  private idStart: number = 0;
+  private idEnd: number = 0;
+  /** The current entry's delay and priority, by property. Most entries have neither. */
+  private numbers: Map<string, number> | undefined;
+
+  constructor(
+    private readonly send: SendRequest,
+    private readonly sender: Host,
+  ) {
+    let bytes = 0;
+    for (const { bodyStart, bodyEnd, textStart, textEnd } of send.entries) {
+      bytes += OWN_BYTES_MAX + (bodyEnd - bodyStart) + PROPERTY_GROWTH_MAX * (textEnd - textStart);
+    }
+    this.target = Buffer.allocUnsafe(bytes);
+    this.keysMax = send.topic.endsWith(TRACE_TOPIC) ? LIMITS.lookupKeys : Infinity;
   }
-  const messageId = properties.get(PROPERTY.id) ?? "";
-  if (messageId.length > ID_CHARACTERS_MAX) {
-    throw invalidField(PROPERTY.id, `it has over ${ID_CHARACTERS_MAX} characters`, "Leave the id to the client.");
+
+  encode(entry: Entry): IncomingMessage {
+    const { target, at: start, send } = this;
+    const { bodyStart, bodyEnd } = entry;
+    this.idStart = this.idEnd = 0;
+    this.numbers = undefined;
+    if (bodyEnd > bodyStart) {
+      this.number(MESSAGE_TAGS.body, bodyEnd - bodyStart);
+      this.at = copyBytes(send.body, bodyStart, bodyEnd, target, this.at);
+    }
+    this.properties(entry);
+    this.options();
+    if (send.queue >= 0) this.number(MESSAGE_TAGS.queue, Math.min(send.queue, QUEUE_MAX));
+    this.origin(entry.flag);
+    return scanMessage(target, start, this.at);
   }
-  // RocketMQ too ignores the delay of a half message.
-  const delayMs = send.isHalf ? 0 : delayOf(properties);
-  const stored: [string, string][] = [];
-  for (const [name, value] of properties) if (!NOT_STORED.has(name)) stored.push([name, value]);
-  return encodeIncoming({
-    body,
-    tag: properties.get(PROPERTY.tag) ?? "",
-    lookupKeys: keysOf(send.topic, properties.get(PROPERTY.keys)),
-    properties: stored,
-    delayMs,
-    deliverAtMs: send.isHalf || delayMs > 0 ? 0 : wholeProperty(properties, PROPERTY.deliverAtMs),
-    priority: wholeProperty(properties, PROPERTY.priority),
-    place: { queue: send.queue },
-    origin: { messageId, bornAtMs: send.bornAtMs, bornHost: sender.text, traceContext: undefined, flag },
-  });
+
+  /** As `parseProperties` reads them. */
+  private properties({ textStart, textEnd }: Entry): void {
+    const { text } = this.send;
+    for (let start = textStart; start < textEnd;) {
+      let nameEnd = start;
+      while (nameEnd < textEnd && text[nameEnd] !== NAME_END_BYTE && text[nameEnd] !== VALUE_END_BYTE) nameEnd++;
+      let end = nameEnd;
+      while (end < textEnd && text[end] !== VALUE_END_BYTE) end++;
+      if (nameEnd > start && nameEnd + 1 < end) this.property(start, nameEnd, end);
+      start = end + 1;
+    }
+  }
+
+  private property(start: number, nameEnd: number, end: number): void {
+    const own = ownNameAt(this.send.text, start, nameEnd);
+    const valueStart = nameEnd + 1;
+    switch (own?.use) {
+      case undefined:
+        this.number(MESSAGE_TAGS.property, delimitedBytes(nameEnd - start) + delimitedBytes(end - valueStart));
+        this.text(MAP_KEY_TAG, start, nameEnd);
+        return this.text(MAP_VALUE_TAG, valueStart, end);
+      case "id":
+        this.idStart = valueStart;
+        this.idEnd = end;
+        return;
+      case "none":
+        return;
+      case "tag":
+        return this.text(MESSAGE_TAGS.tag, valueStart, end);
+      case "keys":
+        return this.keys(valueStart, end);
+      case "number":
+        (this.numbers ??= new Map()).set(
+          own.name,
+          wholeNumber(own.name, this.send.text.toString("utf8", valueStart, end)),
+        );
+        return;
+      case "lite topic":
+        throw invalidField(own.name, "Gantry has no lite topics", "Use a topic of its own.");
+    }
+  }
+
+  private keys(start: number, end: number): void {
+    for (let at = start, keyStart = start, count = 0; at <= end && count < this.keysMax; at++) {
+      if (at < end && this.send.text[at] !== SPACE) continue;
+      if (at > keyStart) {
+        this.text(MESSAGE_TAGS.lookupKey, keyStart, at);
+        count++;
+      }
+      keyStart = at + 1;
+    }
+  }
+
+  /** A level wins over a timer, and a timer's delay over its time. RocketMQ too ignores the delay of a half message. */
+  private options(): void {
+    const { numbers } = this;
+    if (!numbers) return;
+    const valueOf = (name: string): number => numbers.get(name) ?? 0;
+    const priority = toPriority(valueOf(PROPERTY.priority));
+    if (priority > 0) this.number(MESSAGE_TAGS.priority, priority);
+    if (this.send.isHalf) return;
+    const delayMs =
+      delayOfLevel(valueOf(PROPERTY.delayLevel)) || valueOf(PROPERTY.delaySeconds) * 1000 || valueOf(PROPERTY.delayMs);
+    if (delayMs > 0) this.number(MESSAGE_TAGS.delayMs, Math.min(delayMs, Number.MAX_SAFE_INTEGER));
+    else if (valueOf(PROPERTY.deliverAtMs) > 0) this.number(MESSAGE_TAGS.deliverAtMs, valueOf(PROPERTY.deliverAtMs));
+  }
+
+  private origin(flag: number): void {
+    const idBytes = this.idEnd - this.idStart;
+    if (idBytes > SENDER_ID_BYTES_MAX) {
+      throw invalidField(PROPERTY.id, `it has over ${SENDER_ID_BYTES_MAX} bytes`, "Leave the id to the client.");
+    }
+    const rest = this.originRest?.flag === flag ? this.originRest.bytes : this.encodeOriginRest(flag);
+    this.number(MESSAGE_TAGS.origin, SENDER_ID_AT + idBytes + rest.length);
+    this.copy(SENDER_ID_MARK, 0, SENDER_ID_MARK.length);
+    this.target[this.at++] = idBytes;
+    this.copy(this.send.text, this.idStart, this.idEnd);
+    this.copy(rest, 0, rest.length);
+  }
+
+  private encodeOriginRest(flag: number): Buffer {
+    const origin = {
+      messageId: "",
+      bornAtMs: this.send.bornAtMs,
+      bornHost: this.sender.text,
+      traceContext: undefined,
+      flag,
+    };
+    originWriter.start(0);
+    writeOrigin(originWriter, origin, undefined);
+    this.originRest = { flag, bytes: originWriter.finish().subarray(1 + ORIGIN_MARK.length) };
+    return this.originRest.bytes;
+  }
+
+  private number(tag: number, value: number): void {
+    this.at = writeVarint(this.target, writeVarint(this.target, this.at, tag), value);
+  }
+
+  private text(tag: number, start: number, end: number): void {
+    this.number(tag, end - start);
+    this.copy(this.send.text, start, end);
+  }
+
+  /** For short texts. `copyBytes` would forget the body's buffer for each. */
+  private copy(source: Buffer, start: number, end: number): void {
+    const { target } = this;
+    let { at } = this;
+    for (let index = start; index < end; index++) target[at++] = source[index]!;
+    this.at = at;
+  }
+}
+
+/** Throws if any of them is past one of Gantry's limits. */
+export function toIncoming(send: SendRequest, sender: Host): IncomingMessage[] {
+  const encoder = new Encoder(send, sender);
+  return send.entries.map((entry) => encoder.encode(entry));
 }

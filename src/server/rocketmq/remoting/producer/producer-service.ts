@@ -9,7 +9,7 @@ import { REQUEST, RESPONSE } from "../wire/codes.js";
 import { recall } from "./recall.js";
 import { isRequest, Replies } from "./replies.js";
 import { SendFlow } from "./send-flow.js";
-import { readSend, type SendRequest } from "./send-request.js";
+import { propertiesOf, readSend, type SendRequest } from "./send-request.js";
 import { answerWithoutPlace, Sends } from "./sends.js";
 import { Transactions } from "./transactions.js";
 
@@ -40,7 +40,8 @@ async function sendToRetryTopic(
   send: SendRequest,
 ): Promise<Answer> {
   const { reconsumeTimes, maxReconsumeTimes } = send;
-  for (const { properties } of send.entries) {
+  for (const entry of send.entries) {
+    const properties = propertiesOf(send, entry);
     for (const service of services) {
       await service.sendToRetryTopic?.(request, group, { properties, reconsumeTimes, maxReconsumeTimes });
     }

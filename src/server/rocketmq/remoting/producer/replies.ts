@@ -19,24 +19,26 @@ import type { Peer } from "../peer.js";
 import type { Request } from "../request.js";
 import type { Answer, FrontContext } from "../service.js";
 import { CLIENT_REQUEST } from "../wire/codes.js";
-import { toIncoming, wholeProperty } from "./incoming.js";
+import { toIncoming } from "./incoming.js";
+import { wholeNumber } from "./own-properties.js";
 import { receiptsOf, type SendFlow } from "./send-flow.js";
-import type { SendRequest } from "./send-request.js";
+import { propertiesOf, type SendRequest } from "./send-request.js";
 import { answerWithoutPlace, placeOf } from "./sends.js";
 
 /** How long the client may take to confirm a reply. Nothing depends on it. */
 const PUSH_WAIT_MS = 10_000;
+const REPLY_TO_NAME = Buffer.from(PROPERTY.replyTo);
 
 /** A request that a consumer sends on to another topic still names the first one, and is an ordinary message. */
-export function isRequest({ entries, isBatch, isHalf }: SendRequest): boolean {
-  const { properties } = entries[0]!;
+export function isRequest(send: SendRequest): boolean {
+  if (send.isBatch || send.isHalf || !send.text.includes(REPLY_TO_NAME)) return false;
+  const properties = propertiesOf(send);
   const replyTo = properties.get(PROPERTY.replyTo);
-  if (replyTo === undefined || isBatch || isHalf) return false;
-  return properties.has(PROPERTY.correlationId) && !parseReplyAddress(replyTo);
+  return replyTo !== undefined && properties.has(PROPERTY.correlationId) && !parseReplyAddress(replyTo);
 }
 
 function toMessage(request: Request, send: SendRequest): Message {
-  const { bytes, start, end } = toIncoming(send, send.entries[0]!, request.peer.remote);
+  const { bytes, start, end } = toIncoming(send, request.peer.remote)[0]!;
   const message = decode(MessageSchema, bytes.subarray(start, end));
   delete message.properties[PROPERTY.replyTo];
   return message;
@@ -72,8 +74,10 @@ export class Replies {
   request(request: Request, send: SendRequest): Promise<Answer> {
     const { api, closed, logger } = this.context;
     const { principal, peer } = request;
-    const { properties } = send.entries[0]!;
-    const timeoutMs = BigInt(Math.min(wholeProperty(properties, PROPERTY.replyWithinMs), LIMITS.requestTimeoutMs));
+    const properties = propertiesOf(send);
+    const timeoutMs = BigInt(
+      Math.min(wholeNumber(PROPERTY.replyWithinMs, properties.get(PROPERTY.replyWithinMs)), LIMITS.requestTimeoutMs),
+    );
     const message = toMessage(request, send);
     const asked = create(RequestRequestSchema, { topic: request.topicOf(send.topic), message, timeoutMs });
     return new Promise((answer, fail) => {
@@ -91,7 +95,7 @@ export class Replies {
   }
 
   async reply(request: Request, send: SendRequest): Promise<Answer> {
-    const replyTo = send.entries[0]!.properties.get(PROPERTY.replyTo) ?? "";
+    const replyTo = propertiesOf(send).get(PROPERTY.replyTo) ?? "";
     const address = parseReplyAddress(replyTo);
     if (!address) {
       const hint = "Make the reply from the received request, with MessageUtil.createReplyMessage.";

@@ -8,11 +8,14 @@ import { unpackZstd } from "../messages/zstd.js";
 import type { Request } from "../request.js";
 import { REQUEST, SYS_FLAG } from "../wire/codes.js";
 
+/** One message, as places in its request's `body` and `text`. */
 export interface Entry {
   /** The application's own 32 bits. */
   readonly flag: number;
-  readonly body: Buffer;
-  readonly properties: Map<string, string>;
+  readonly bodyStart: number;
+  readonly bodyEnd: number;
+  readonly textStart: number;
+  readonly textEnd: number;
 }
 
 export interface SendRequest {
@@ -26,6 +29,10 @@ export interface SendRequest {
   readonly bornAtMs: number;
   readonly reconsumeTimes: number;
   readonly maxReconsumeTimes: number | undefined;
+  /** Unpacked. */
+  readonly body: Buffer;
+  /** Holds the properties. In a batch it is the body. */
+  readonly text: Buffer;
   /** At least one. */
   readonly entries: readonly Entry[];
 }
@@ -74,9 +81,10 @@ function entriesOfBatch(batch: Buffer): Entry[] {
   };
   do {
     const head = take(ENTRY_HEAD_BYTES);
-    const body = batch.subarray(take(batch.readUInt32BE(head + 16)), at);
-    const properties = batch.toString("utf8", take(batch.readUInt16BE(take(2))), at);
-    entries.push({ flag: batch.readInt32BE(head + 12), body, properties: parseProperties(properties) });
+    const bodyStart = take(batch.readUInt32BE(head + 16));
+    const bodyEnd = take(2);
+    const textStart = take(batch.readUInt16BE(bodyEnd));
+    entries.push({ flag: batch.readInt32BE(head + 12), bodyStart, bodyEnd, textStart, textEnd: at });
     checkLimit(MESSAGE_LIMITS.batchMessages, entries.length);
   } while (at < batch.length);
   return entries;
@@ -88,6 +96,7 @@ export function readSend(request: Request): SendRequest {
   const sysFlag = request.integer(names.sysFlag, 0);
   const isBatch = code === REQUEST.sendBatch || fields[names.batch] === "true";
   const body = plainBody(request.body, sysFlag);
+  const text = isBatch ? body : Buffer.from(fields[names.properties] ?? "");
   return {
     group: fields[names.producerGroup] ?? "",
     topic: request.text(names.topic),
@@ -97,8 +106,26 @@ export function readSend(request: Request): SendRequest {
     bornAtMs: request.integer(names.bornTimestamp, 0),
     reconsumeTimes: request.integer(names.reconsumeTimes, 0),
     maxReconsumeTimes: fields[names.maxReconsumeTimes] ? request.integer(names.maxReconsumeTimes) : undefined,
+    body,
+    text,
     entries: isBatch
       ? entriesOfBatch(body)
-      : [{ flag: request.integer(names.flag, 0), body, properties: parseProperties(fields[names.properties] ?? "") }],
+      : [
+          {
+            flag: request.integer(names.flag, 0),
+            bodyStart: 0,
+            bodyEnd: body.length,
+            textStart: 0,
+            textEnd: text.length,
+          },
+        ],
   };
+}
+
+/** Of the first entry, unless another is given. */
+export function propertiesOf(
+  { text, entries }: SendRequest,
+  { textStart, textEnd }: Entry = entries[0]!,
+): Map<string, string> {
+  return parseProperties(text.toString("utf8", textStart, textEnd));
 }

@@ -3,20 +3,20 @@ import type { Receipt, SendOutcome } from "../../../../common/model/encoding/sen
 import { formatMessageId } from "../../../../common/model/ids.js";
 import { invalidField } from "../../../api/checks.js";
 import { SendBatcher } from "../../../api/producer/send-batcher.js";
-import { offsetIdOf } from "../messages/hosts.js";
+import { offsetIdOf, offsetIdsOf } from "../messages/hosts.js";
 import { PROPERTY } from "../messages/properties.js";
 import type { Request } from "../request.js";
 import type { Answer, FrontContext } from "../service.js";
 import { toIncoming } from "./incoming.js";
 import { recallHandleOf } from "./recall.js";
 import { bytesOf, receiptsOf, type SendFlow } from "./send-flow.js";
-import type { SendRequest } from "./send-request.js";
+import { propertiesOf, type SendRequest } from "./send-request.js";
 import type { Transactions } from "./transactions.js";
 
 /** The answer's fields, of which clients need all three. A half or delayed message has no offset yet. */
 export function placeOf({ peer }: Request, receipts: readonly Receipt[]): Record<string, string | number> {
   const { queue, offset } = receipts[0]!;
-  const msgId = receipts.map((one) => offsetIdOf(peer.storeHost, one.queue, one.offset)).join(",");
+  const msgId = offsetIdsOf(peer.storeHost, receipts);
   return { msgId, queueId: queue, queueOffset: Math.max(0, offset) };
 }
 
@@ -40,7 +40,7 @@ export class Sends {
     const { principal, peer } = request;
     const topic = request.topicOf(send.topic);
     // All are checked before any is stored.
-    const messages = send.entries.map((entry) => toIncoming(send, entry, peer.remote));
+    const messages = toIncoming(send, peer.remote);
     if (send.isBatch && send.isHalf) throw invalidField("batch", "it is part of a transaction", "Send each by itself.");
     const transaction = send.isHalf ? this.transactions.optionsOf(request, send) : undefined;
     const store = (): Promise<SendOutcome[]> =>
@@ -53,7 +53,7 @@ export class Sends {
     const fields = placeOf(request, receipts);
     if (transaction) fields.transactionId = formatMessageId(receipts[0]!);
     else if ((delayMs > 0 || deliverAtMs > 0) && !send.isBatch) {
-      const senderId = send.entries[0]!.properties.get(PROPERTY.id) ?? "";
+      const senderId = propertiesOf(send).get(PROPERTY.id) ?? "";
       const dueAtMs = deliverAtMs || Math.round(this.context.clock.wallMs()) + delayMs;
       fields.recallHandle = recallHandleOf(send.topic, dueAtMs, receipts[0]!, senderId);
     }

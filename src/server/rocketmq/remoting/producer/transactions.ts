@@ -13,8 +13,8 @@ import type { Request } from "../request.js";
 import type { Answer, FrontContext } from "../service.js";
 import { SYS_FLAG } from "../wire/codes.js";
 import { ProducerGroups } from "./check-backs.js";
-import { wholeProperty } from "./incoming.js";
-import type { SendRequest } from "./send-request.js";
+import { wholeNumber } from "./own-properties.js";
+import { propertiesOf, type SendRequest } from "./send-request.js";
 
 /** Every Java client has this producer, for its own use. */
 const INNER_GROUP = "CLIENT_INNER_PRODUCER";
@@ -32,11 +32,11 @@ export class Transactions {
 
   /** A producer may send before its first heartbeat, so this registers it too. */
   optionsOf(request: Request, send: SendRequest): TransactionOptions {
-    const { properties } = send.entries[0]!;
+    const properties = propertiesOf(send);
     const clientGroup = properties.get(PROPERTY.producerGroup) ?? send.group;
     const groups = this.groupsOf(request.peer);
     groups.join(request, clientGroup);
-    const firstCheckMs = wholeProperty(properties, PROPERTY.firstCheckSeconds) * 1000;
+    const firstCheckMs = wholeNumber(PROPERTY.firstCheckSeconds, properties.get(PROPERTY.firstCheckSeconds)) * 1000;
     return create(TransactionOptionsSchema, {
       group: request.groupOf(clientGroup),
       producer: groups.producer,
