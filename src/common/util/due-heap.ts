@@ -3,6 +3,8 @@ interface Due<Item> {
   readonly item: Item;
 }
 
+const POPS_MIN = 64;
+
 /** Items by due time. Nothing is removed directly: entries for which `isLive` is false are skipped and swept out. */
 export class DueHeap<Item> {
   private nodes: Due<Item>[] = [];
@@ -12,7 +14,12 @@ export class DueHeap<Item> {
 
   /** Infinity when empty. */
   get nextDueMs(): number {
-    while (this.nodes[0] && !this.isLive(this.nodes[0].item, this.nodes[0].dueMs)) this.pop();
+    // When most have died at once, as when an operator retries them all, a sweep is much quicker than popping each.
+    let popsLeft = POPS_MIN + (this.nodes.length >> 4);
+    while (this.nodes[0] && !this.isLive(this.nodes[0].item, this.nodes[0].dueMs)) {
+      if (popsLeft-- > 0) this.pop();
+      else this.sweep();
+    }
     return this.nodes[0]?.dueMs ?? Infinity;
   }
 
