@@ -1,4 +1,5 @@
 import type { MessageShape } from "@bufbuild/protobuf";
+import { Flow } from "../../../gen/gantry/peer/v1/flow_pb.js";
 import { Outcome } from "../../../gen/gantry/v1/transaction_pb.js";
 import { Offsets } from "../../../gen/gantry/peer/v1/offsets_pb.js";
 import { GantryError } from "../../common/model/errors.js";
@@ -203,7 +204,8 @@ export function startOperations(
           ? runOffsetCall(method, open, request)
           : runAdminCall(forAdmin, method, open, request);
       };
-      return isFetch(method) ? run() : answer(run);
+      // Permits rest on no record, and a wait for the disk would cap a limited group's rate.
+      return isFetch(method) || method.parent === Flow ? run() : answer(run);
     },
     describeTopic: (topic) => answer(() => describeTopic(state, definitions.topic(topic))),
     purgeTopic: (topic) => freeing(() => retention.purge(definitions.topic(topic))),

@@ -70,8 +70,8 @@ export class Member {
   /** What it holds from other shards. Known only while there is a permit. */
   private elsewhere: Load | undefined;
   private wasHeldBack: boolean = false;
-  /** How many leases the last step ended that ended any. */
-  private lastEnded: number = 0;
+  /** How many messages it has lately settled at once. */
+  private batchSize: number = 0;
   private paceSinceMs: number = 0;
   private settledNow: number = 0;
   private settledBefore: number = 0;
@@ -135,9 +135,8 @@ export class Member {
     }
     const { concurrency, minPrefetch = 0 } = this.options;
     const paced = Math.floor(2 * Math.max(this.settledNow, this.settledBefore));
-    // Under a limit it gets only what it has shown that it needs. That lets a batch double each time.
     const wanted = this.permit
-      ? Math.max(Math.min(paced, this.permit.prefetchMax), Math.min(minPrefetch, 3 * this.lastEnded - 1))
+      ? this.permit.prefetchFor(paced, minPrefetch, this.batchSize)
       : Math.max(PREFETCH_MIN, minPrefetch, concurrency, paced);
     this.prefetch = this.isStuck ? 0 : wanted;
     this.window = concurrency === 0 ? Infinity : concurrency + this.prefetch;
@@ -252,7 +251,7 @@ export class Member {
   takeFrame(): Frame | undefined {
     if (this.awaitsPermit !== this.wasHeldBack) this.openFrame().isHeldBack = this.wasHeldBack = this.awaitsPermit;
     const { frame } = this;
-    if (frame?.refundMessages) this.lastEnded = frame.refundMessages;
+    if (frame?.refundMessages) this.batchSize = Math.max(frame.refundMessages, Math.floor(0.75 * this.batchSize));
     this.frame = this.newest = undefined;
     return frame;
   }

@@ -18,7 +18,7 @@ export function handlersFor(load: Load | undefined): number {
 
 /** A limited group's messages are leased only under one of these. Each lease counts it down. */
 export class Permit {
-  readonly prefetchMax: number;
+  private readonly prefetchMax: number;
 
   /** `elsewhere` is what the members hold from other shards, by their ids. */
   constructor(
@@ -27,5 +27,14 @@ export class Permit {
     readonly elsewhere?: ReadonlyMap<string, Load>,
   ) {
     this.prefetchMax = rateLimit ? Math.floor((rateLimit * PREFETCH_MS_MAX) / 1000) : Infinity;
+  }
+
+  /**
+   * A member gets ahead only as far as it has shown a need to: twice its usual pace, since a permit takes another round
+   * trip, and enough for its next batch to be twice the last.
+   */
+  prefetchFor(paced: number, minPrefetch: number, batchSize: number): number {
+    const { prefetchMax } = this;
+    return Math.max(Math.min(2 * paced, prefetchMax), Math.min(minPrefetch, Math.max(prefetchMax, 3 * batchSize - 1)));
   }
 }

@@ -20,6 +20,9 @@ import { callShard, type FlowDeps, isNewer, nextStamp, REMIND_MS } from "./flow-
 /** A permit that has had no turn by then goes back, for the other shards. */
 const PERMIT_MS_MAX = 250;
 
+/** A shard that has committed nothing for this long may have a new leader, whose leases the limiter counts instead. */
+const COMMIT_WAIT_MS_MAX = 1000;
+
 /** A dispatcher. A broadcast group has one for each member. */
 export interface Spender {
   readonly view: { readonly members: readonly Member[] };
@@ -48,6 +51,7 @@ export class Gate {
   /** Sums up the usage that the limiter was last told of. */
   private told: string = "";
   private isReporting: boolean = false;
+  private awaitsCommitSinceMs: number | undefined;
 
   /** Until `unsureUntilMs`, handlers may still be working on messages from the shard's last leader. */
   constructor(
@@ -97,7 +101,7 @@ export class Gate {
     this.limiterStamp = stamp;
     this.grant?.end();
     const permit = new Permit(this.open.group.settings, count, new Map(elsewhere.map((load) => [load.id, load])));
-    const spenders = count > 0 ? [...this.spenders].filter(awaitsPermit) : [];
+    const spenders = count > 0 && this.isCommitting() ? [...this.spenders].filter(awaitsPermit) : [];
     return new Promise((resolve): void => {
       const end = (): void => {
         timer.cancel();
@@ -106,11 +110,22 @@ export class Gate {
         this.noteTold(usage);
         resolve({ used: count - permit.left, usage });
       };
-      const timer = this.deps.background.after(PERMIT_MS_MAX, end);
+      // Not a background timer, because the call must be answered even if the shard stops.
+      const timer = this.deps.clock.after(PERMIT_MS_MAX, end);
       this.grant = { permit, version, spenders, end };
       if (spenders.length > 0) spenders[0]!.wake();
       else end();
     });
+  }
+
+  private isCommitting(): boolean {
+    const { journal, clock } = this.deps;
+    const nowMs = clock.monotonicMs();
+    if (this.awaitsCommitSinceMs !== undefined) return nowMs - this.awaitsCommitSinceMs < COMMIT_WAIT_MS_MAX;
+    this.awaitsCommitSinceMs = nowMs;
+    const done = (): void => void (this.awaitsCommitSinceMs = undefined);
+    journal.committed().then(done, done);
+    return true;
   }
 
   private usage(): Usage {
