@@ -10,6 +10,7 @@ export interface Job {
    * consume: acknowledge the group's backlog. fail: fail its only attempt. read: read the topic. find: look up a key.
    * emit: consume, and send each message on with its acknowledgement. several: a transaction that also has a delayed message.
    * pattern: consume a pattern of topics. request: make one, and answer it. cancelByKey: as cancel, by lookup key.
+   * defer: consume, and put each message back for an hour.
    */
   operation:
     | "send"
@@ -17,6 +18,7 @@ export interface Job {
     | "cancel"
     | "consume"
     | "fail"
+    | "defer"
     | "read"
     | "find"
     | "emit"
@@ -49,6 +51,8 @@ export interface Feature {
   filtered?: true;
   /** The ids of the interfaces that it is timed through. Default: all that offer it. */
   only?: string[];
+  /** The group's. */
+  limits?: { rateLimit?: number; maxInFlight?: number };
 }
 
 export const PATTERN_TOPICS = 100;
@@ -76,6 +80,14 @@ export const FEATURES: Feature[] = [
   { id: "filtered", title: "Consume with a filter", operation: "consume", filtered: true },
   { id: "pattern", title: `Consume ${PATTERN_TOPICS} topics by a pattern`, operation: "pattern", only: ["sdk"] },
   { id: "emit", title: "Consume and emit", operation: "emit", only: ["sdk", "http"] },
+  { id: "rate-limit", title: "Consume, at most 50,000 a second", operation: "consume", limits: { rateLimit: 50_000 } },
+  {
+    id: "max-in-flight",
+    title: "Consume, at most 1,000 in flight",
+    operation: "consume",
+    limits: { maxInFlight: 1000 },
+  },
+  { id: "defer", title: "Defer", operation: "defer", only: ["sdk", "http"] },
   { id: "dead-letter", title: "Fail, into dead letters", operation: "fail" },
   { id: "read", title: "Read without a group", operation: "read" },
   { id: "find", title: "Find by lookup key", operation: "find", unary: true },

@@ -92,6 +92,7 @@ async function measure(
       topic,
       maxAttempts: job.operation === "fail" ? 1 : undefined,
       filter: job.filtered && "half = 'a'",
+      ...feature.limits,
     });
     const hasOutput = ["emit", "several"].includes(job.operation);
     if (hasOutput) await admin.createTopic({ name: OUTPUT_TOPIC });
@@ -106,7 +107,7 @@ async function measure(
     );
     ensure(messages > 0, "no message moved");
     ensure(!stores || stored === total, `${total} messages were sent, and ${stored} stored`);
-    const settles = ["consume", "fail", "emit"].includes(job.operation);
+    const settles = ["consume", "fail", "defer", "emit"].includes(job.operation);
     ensure(!settles || stored - open >= messages, `${messages} messages were consumed, and ${stored - open} settled`);
     await admin.deleteGroup({ name: group, topic });
     if (hasOutput) await admin.deleteTopic(OUTPUT_TOPIC);

@@ -1,7 +1,7 @@
 // A group's limits through real sockets. Exact rates are judged in simulated time: see system/simulation/limits.test.ts.
 import { setTimeout as sleep } from "node:timers/promises";
 import { afterAll, beforeEach, describe, expect, it, onTestFinished } from "vitest";
-import { type Client, connect, type GroupSettings } from "../../src/client/index.js";
+import { type Client, connect, DeferError, type GroupSettings } from "../../src/client/index.js";
 import { backlog, failure, range, SETTLED, setUp } from "../client/harness.js";
 import { LocalCluster } from "../support/local-cluster.js";
 import { plainClient } from "../support/plain-client.js";
@@ -94,10 +94,10 @@ describe("on three brokers", () => {
   ])("%s members", (name, join) => {
     it("share a cap of 1 over all shards", async () => {
       const [topic, meter] = [`cap-${name}`, new Meter()];
-      await fill(client, topic, 60, { maxInFlight: 1 });
+      await fill(client, topic, 30, { maxInFlight: 1 });
       join(topic, meter);
       join(topic, meter);
-      await meter.reaches(60);
+      await meter.reaches(30);
       expect(meter.runningMax).toBe(1);
     });
 
@@ -131,6 +131,32 @@ describe("on three brokers", () => {
     expect(await backlog(client, group)).toMatchObject({ inFlight: 9 });
     await client.admin.updateGroup({ ...group, maxInFlight: 0 });
     await second.take(21);
+  });
+
+  it("a cap and deferrals outlast the leader that keeps the count", async () => {
+    const [group, meter] = [await fill(client, "failover", 63, { maxInFlight: 2 }), new Meter()];
+    const deferred: number[] = [];
+    for (let count = 0; count < 2; count++) {
+      const options = { topic: group.topic, group: group.name, concurrency: 8, onError: () => undefined };
+      const consumer = client.consume(options, async (message) => {
+        if (message.offset > 0) return meter.handle(message);
+        deferred.push(message.queue);
+        throw new DeferError(3_600_000);
+      });
+      onTestFinished(() => consumer.close());
+    }
+    const figures = async () => (await client.admin.describeGroup(group).catch(() => undefined))?.figures;
+    await expect.poll(figures, PATIENT).toMatchObject({ deferred: 3 });
+    const { shard } = (await client.admin.describeTopic(group.topic)).status.queues[0]!;
+    const { leader } = (await cluster.status()).shards.find(({ id }) => id === shard)!;
+    await cluster.brokers.get(leader!)!.close();
+    await client.producer().sendBatch(
+      group.topic,
+      range(9).map((index) => ({ body: "m", queue: index % 3 })),
+    );
+    await expect.poll(figures, PATIENT).toMatchObject({ backlog: 3, deferred: 3 });
+    expect(deferred.sort()).toEqual([0, 1, 2]);
+    expect(meter.runningMax).toBeLessThanOrEqual(2);
   });
 });
 

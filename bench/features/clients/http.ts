@@ -56,6 +56,7 @@ function consume(work: Work, { operation, topic, group }: Job): Promise<void> {
       const goesOn = messages.map(({ body }) => work.received(body)).every(Boolean);
       const leases = messages.map(({ lease }) => lease);
       if (operation === "emit") await emit(messages);
+      else if (operation === "defer" && leases.length > 0) await consumer.defer({ leases, delayMs: BigInt(DELAY_MS) });
       else if (leases.length > 0) await (operation === "fail" ? consumer.nack({ leases }) : consumer.ack({ leases }));
       if (!goesOn) return;
     }
@@ -73,6 +74,7 @@ await serve({
     work.repeat(async (numbers) => producer.cancelDelayed({ topic, id: (await send(work, numbers)).id })),
   consume,
   fail: consume,
+  defer: consume,
   emit: consume,
   several: (work, { topic }) =>
     work.repeat(async () => {

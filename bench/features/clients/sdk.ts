@@ -1,5 +1,5 @@
 import { readFileSync } from "node:fs";
-import { connect, type Consumer, type OutgoingMessage } from "../../../src/client/index.js";
+import { connect, type Consumer, DeferError, type OutgoingMessage } from "../../../src/client/index.js";
 import { fail } from "../../peers/node/ledger.js";
 import { CONCURRENCY } from "../../scenario.js";
 import { DELAY_MS, type Job, OUTPUT_TOPIC } from "../features.js";
@@ -19,6 +19,7 @@ async function consume(work: Work, { operation, topic, group }: Job): Promise<vo
     const { body } = message;
     if (!work.received(body)) stop();
     if (operation === "emit") message.emit(OUTPUT_TOPIC, { body });
+    if (operation === "defer") throw new DeferError(DELAY_MS);
     if (operation === "fail") throw new Error("The handler fails on purpose.");
   });
   await Promise.race([isOver, consumer.closed]);
@@ -67,6 +68,7 @@ await serve({
   pattern: consumePattern,
   consume,
   fail: consume,
+  defer: consume,
   emit: consume,
   several: (work, { topic }) =>
     work.repeat(async () => {

@@ -6,7 +6,9 @@ import type { FindShard } from "../../../../common/model/shard-api.js";
 import type { OpenGroup } from "../../definitions.js";
 import type { Needs } from "../../parts.js";
 
-export type FlowDeps = Needs<"state" | "journal" | "clock" | "background" | "logger"> & { readonly findShard: FindShard };
+export type FlowDeps = Needs<"state" | "journal" | "clock" | "background" | "logger"> & {
+  readonly findShard: FindShard;
+};
 
 /** While messages wait, each end calls the other this often, because it may have a new leader that knows nothing. */
 export const REMIND_MS = 250;
