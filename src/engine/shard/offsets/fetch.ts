@@ -21,11 +21,12 @@ const READ_MS = 2000;
 export interface FetchRules {
   /** Asked before each look. Where the consumer has to start again, if it does. */
   movedTo(next: number): number | undefined;
-  /** How many messages may go out now. */
-  room(): number;
+  isPaused(): boolean;
   /** The first offset from this one on that is worth reading. */
   skip(offset: number): number;
   wants(message: StoredMessage): boolean;
+  /** Asked last, for each message. False if the group's limits hold it back. */
+  permits(offset: number): boolean;
   /** These were wanted, but their time to live has passed. */
   expired(offsets: readonly number[]): void;
   /** Whether the consumer may go past these damaged messages. */
@@ -59,7 +60,7 @@ export class Fetch {
       if (cursor.source.error) throw cursor.source.error;
       const movedTo = rules.movedTo(this.next);
       if (movedTo !== undefined) return this.answer(movedTo, true);
-      const needsRead = this.gather(Math.min(this.read.maxMessages, rules.room()));
+      const needsRead = !rules.isPaused() && this.gather();
       if (this.expired.length > 0) rules.expired(this.expired.splice(0));
       if (this.count > 0) return this.answer(this.next, false);
       if (needsRead) cursor.ask();
@@ -74,12 +75,11 @@ export class Fetch {
   }
 
   /** True if it stopped where the cursor has not read yet. */
-  private gather(countMax: number): boolean {
+  private gather(): boolean {
     const { cursor, rules } = this;
     const { earliest, committedNext, jumps } = this.topic.queue(cursor.queue);
-    if (countMax <= 0) return false;
     this.next = Math.max(this.next, Math.min(earliest, committedNext));
-    while (this.count < countMax) {
+    while (this.count < this.read.maxMessages) {
       const found = cursor.at((this.next = rules.skip(this.next)));
       if (found === undefined) return true;
       if (typeof found === "number") {
@@ -90,7 +90,11 @@ export class Fetch {
         continue;
       }
       if (this.count > 0 && this.bytes + found.end - found.start > this.read.maxBytes) break;
-      if (rules.wants(found)) this.add(found);
+      if (rules.wants(found)) {
+        if (this.hasExpired(found)) this.expired.push(found.offset);
+        else if (rules.permits(found.offset)) this.add(found);
+        else break;
+      }
       this.next++;
     }
     return false;
@@ -104,9 +108,6 @@ export class Fetch {
 
   private add(message: StoredMessage): void {
     const { last } = this;
-    // A message's bytes are those of its run.
-    if (hasDeliveryOptions({ record: message.bytes }) && this.hasExpired(message))
-      return void this.expired.push(message.offset);
     if (last && (last.bytes !== message.bytes || last.offset + 1 !== message.offset)) this.endRun();
     this.first ??= message;
     this.last = message;
@@ -115,6 +116,8 @@ export class Fetch {
   }
 
   private hasExpired(message: StoredMessage): boolean {
+    // A message's bytes are those of its run.
+    if (!hasDeliveryOptions({ record: message.bytes })) return false;
     return expiryOf(deliveryOptionsOf(message), message.storedAtMs) <= this.clock.wallMs();
   }
 

@@ -20,6 +20,7 @@ import { ProgressDraft } from "../../state/groups/progress-draft.js";
 import type { TopicState } from "../../state/topics.js";
 import type { OpenGroup } from "../definitions.js";
 import { logDamage } from "../delivery/damage-log.js";
+import type { GroupLimits } from "../delivery/flow/group-limits.js";
 import type { Memberships } from "../delivery/memberships.js";
 import type { Needs } from "../parts.js";
 import { CursorPool, type TakenCursor } from "./cursor-pool.js";
@@ -31,9 +32,10 @@ import { sendBack, type SendBackDeps } from "./send-back.js";
 /** A forwarded call cannot be withdrawn, so it does not wait long. */
 const WAIT_MS_MAX = 5000;
 /** A push consumer commits with each pull. While it has something to commit, it is made to pull this often. */
-const COMMIT_WAIT_MS = 500;
+const COMMIT_WAIT_MS = { usual: 500, capped: 20 };
 
-export type OffsetDeps = SendBackDeps & Needs<"runs" | "background"> & { readonly memberships: Memberships };
+export type OffsetDeps = SendBackDeps &
+  Needs<"runs" | "background"> & { readonly memberships: Memberships; readonly limits: GroupLimits };
 
 export class OffsetDelivery {
   readonly cursors: CursorPool;
@@ -50,25 +52,31 @@ export class OffsetDelivery {
     const { subscription } = progress;
     this.checkGroup(subscription);
     progress.commit(queue, commit, isPush);
+    const taken = this.cursors.take(topic, group, member, queue);
+    const wake = (): void => taken.cursor.wake?.();
     let restsOnProgress = false;
     const rules: FetchRules = {
       movedTo: (next: number): number | undefined => {
         this.checkGroup(subscription);
         return progress.admit(queue, offset, next, isPush) ? undefined : progress.committed(queue);
       },
-      room: (): number => (group.settings.paused || subscription.queue(queue).stalled !== "" ? 0 : Infinity),
+      isPaused: (): boolean => group.settings.paused || subscription.queue(queue).stalled !== "",
       skip: (from: number): number => {
         const next = isPush ? subscription.queue(queue).passed.nextAbsent(from) : from;
         restsOnProgress ||= next > from;
         return next;
       },
       wants: (message): boolean => group.passes(message),
+      permits: (at: number): boolean => progress.permits?.take(queue, at, wake) ?? true,
       expired: (offsets: readonly number[]): void => progress.expire(queue, offsets),
       passesDamage: (start: number, end: number): boolean => this.passesDamage(topic, subscription, queue, start, end),
     };
     const isCommitDue = isPush && offset > progress.committed(queue);
-    const taken = this.cursors.take(topic, group, member, queue);
-    const fetched = await this.run(topic, taken, read!, rules, isCommitDue ? Math.min(waitMs, COMMIT_WAIT_MS) : waitMs);
+    const commitWaitMs = group.settings.maxInFlight ? COMMIT_WAIT_MS.capped : COMMIT_WAIT_MS.usual;
+    // The consumer has not got what lies from here on.
+    progress.permits?.keep(queue, progress.committed(queue), offset);
+    const running = this.run(topic, taken, read!, rules, isCommitDue ? Math.min(waitMs, commitWaitMs) : waitMs);
+    const fetched = await running.finally(() => progress.permits?.fetchEnded(queue));
     if (!fetched.isMoved) progress.noteFetched(queue, member, fetched.next);
     // The consumer will commit past what was skipped, so a failover must not undo the reason for skipping it.
     if (restsOnProgress) await this.deps.journal.committed();
@@ -82,7 +90,8 @@ export class OffsetDelivery {
     const rules: FetchRules = {
       // The consumer's offset is from another topic of this name, or from another broker.
       movedTo: (): number | undefined => (offset > topic.queue(queue).next ? topic.queue(queue).earliest : undefined),
-      room: (): number => Infinity,
+      isPaused: (): boolean => false,
+      permits: (): boolean => true,
       skip: (from: number): number => from,
       wants: (message): boolean => (passes ??= this.filterOf(taken, filter))(message),
       expired: (): void => undefined,

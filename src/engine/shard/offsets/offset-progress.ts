@@ -12,7 +12,10 @@ import { ProgressDraft } from "../../state/groups/progress-draft.js";
 import type { EventInit } from "../../state/records/records.js";
 import type { TopicState } from "../../state/topics.js";
 import { Alarm } from "../background.js";
+import { isLimited } from "../delivery/dispatch/permit.js";
+import type { GroupLimits } from "../delivery/flow/group-limits.js";
 import type { Needs } from "../parts.js";
+import { FetchPermits } from "./fetch-permits.js";
 
 /** Every pull brings a commit. They are logged together, this often. */
 const COMMIT_INTERVAL_MS = 50;
@@ -30,15 +33,27 @@ export class OffsetProgress {
   /** For queues that were moved: the furthest fetch since. A push consumer that is beyond it has missed the move. */
   private readonly reached: Map<number, number> = new Map();
   private readonly alarm: Alarm;
+  private limited: FetchPermits | undefined;
 
   /** `changed` is called when calls that wait should look again. */
   constructor(
-    private readonly deps: Needs<"state" | "journal" | "clock" | "background" | "counters">,
+    private readonly deps: Needs<"state" | "journal" | "clock" | "background" | "counters"> & {
+      readonly limits: GroupLimits;
+    },
     private readonly topic: TopicState,
     readonly subscription: Subscription,
     readonly changed: () => void,
   ) {
     this.alarm = new Alarm(deps, () => this.flush());
+  }
+
+  /** Undefined unless the group has a limit. */
+  get permits(): FetchPermits | undefined {
+    const { group } = this.subscription;
+    if (!isLimited(group.settings)) return undefined;
+    const { limits, background } = this.deps;
+    const isCapped = (): boolean => Boolean(group.settings.maxInFlight);
+    return (this.limited ??= new FetchPermits(limits.gateOf({ topic: this.topic, group }), background, isCapped));
   }
 
   /** The first offset that is neither settled nor sent back. */
@@ -68,7 +83,7 @@ export class OffsetProgress {
 
   /** What the member had fetched waits for another. */
   memberLeft(member: string): void {
-    for (const [queue, last] of this.fetched) if (last.member === member) this.fetched.delete(queue);
+    for (const [queue, last] of this.fetched) if (last.member === member) this.forgetFetched(queue);
   }
 
   /** From now on, a seek marks the queue as moved. */
@@ -92,6 +107,7 @@ export class OffsetProgress {
   commit(queue: number, offset: number, isPush: boolean): void {
     if (offset <= this.committed(queue) || !this.takesCommit(queue, offset, isPush)) return;
     this.pending.set(queue, offset);
+    this.limited?.keep(queue, offset, Infinity);
     this.alarm.within(COMMIT_INTERVAL_MS);
   }
 
@@ -147,8 +163,17 @@ export class OffsetProgress {
 
   /** The group has a new definition, which may have moved it in these queues. */
   redefined(movedQueues: readonly number[]): void {
-    for (const queue of movedQueues) for (const map of [this.pending, this.fetched, this.reached]) map.delete(queue);
+    for (const queue of movedQueues) {
+      this.pending.delete(queue);
+      this.reached.delete(queue);
+      this.forgetFetched(queue);
+    }
     this.changed();
+  }
+
+  private forgetFetched(queue: number): void {
+    this.fetched.delete(queue);
+    this.limited?.keep(queue, 0, 0);
   }
 
   private takesCommit(queue: number, offset: number, isPush: boolean): boolean {

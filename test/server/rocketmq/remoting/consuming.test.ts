@@ -253,6 +253,31 @@ describe("operators", () => {
     expect((await consumer.pull(0)).bodies).toEqual(["a"]);
   });
 
+  it("cap what is pulled and not committed, over all queues", async () => {
+    await send("a", "b", "c", { body: "other", queue: 1 });
+    await gantry.admin.createGroup({ ...group(), maxInFlight: 2 });
+    const consumer = await start();
+    const seen: string[] = [];
+    while (seen.length < 2) seen.push(...(await consumer.pull(seen.length, { waitMs: 5000 })).bodies);
+    expect(seen).toEqual(["a", "b"]);
+    expect((await consumer.pull(0, { queueId: 1, waitMs: 100 })).code).toBe(19);
+    await consumer.commit(1);
+    await eventually(async () => (await consumer.pull(0, { queueId: 1, waitMs: 5000 })).bodies).toEqual(["other"]);
+    expect((await consumer.pull(2, { waitMs: 100 })).code).toBe(19);
+  });
+
+  it("limit the rate, over all queues", async () => {
+    await send(...Array.from({ length: 60 }, (_, index) => ({ body: `${index}`, queue: index % 2 })));
+    await gantry.admin.createGroup({ ...group(), rateLimit: 100 });
+    const consumer = await start();
+    const startMs = performance.now();
+    const drain = async (queueId: number) => {
+      for (let next = 0; next < 30;) ({ next } = await consumer.pull(next, { queueId, waitMs: 5000 }));
+    };
+    await Promise.all([drain(0), drain(1)]);
+    expect(performance.now() - startMs).toBeGreaterThan(500);
+  });
+
   it("seek a running group, which no commit from before undoes", async () => {
     await send("a", "b", "c");
     const [consumer, former] = [await start(), await start({ id: "former" })];

@@ -23,9 +23,13 @@ const PERMIT_MS_MAX = 250;
 /** A shard that has committed nothing for this long may have a new leader, whose leases the limiter counts instead. */
 const COMMIT_WAIT_MS_MAX = 1000;
 
-/** A dispatcher. A broadcast group has one for each member. */
+export interface Holder extends Pick<Member, "awaitsPermit" | "describeLoad"> {
+  readonly leases: { readonly size: number };
+}
+
+/** A dispatcher, of which a broadcast group has one for each member, or the fetches of members that commit offsets. */
 export interface Spender {
-  readonly view: { readonly members: readonly Member[] };
+  readonly view: { readonly members: readonly Holder[] };
   wake(): void;
 }
 
