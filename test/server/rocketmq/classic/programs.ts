@@ -64,7 +64,7 @@ export class Program {
   async outcome(scenario: string): Promise<Outcome> {
     await this.process.waitFor("stdout", new RegExp(`"scenario":"${scenario}".*\n`));
     const outcome: Outcome = this.lines.find((line) => line.scenario === scenario);
-    if (outcome.error) throw new Error(`${outcome.error}\n${this.process.stderr}`);
+    if (outcome.error) throw new Error(`${outcome.error}\n${this.process.stderr.slice(0, 500)}`);
     return outcome;
   }
 

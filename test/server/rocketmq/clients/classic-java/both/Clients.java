@@ -7,6 +7,7 @@ import java.util.function.Predicate;
 import org.apache.rocketmq.acl.common.AclClientRPCHook;
 import org.apache.rocketmq.acl.common.SessionCredentials;
 import org.apache.rocketmq.client.ClientConfig;
+import org.apache.rocketmq.client.common.ClientErrorCode;
 import org.apache.rocketmq.client.consumer.DefaultMQPushConsumer;
 import org.apache.rocketmq.client.consumer.listener.ConsumeConcurrentlyStatus;
 import org.apache.rocketmq.client.consumer.listener.MessageListenerConcurrently;
@@ -51,9 +52,9 @@ public final class Clients {
     client.setInstanceName(Report.topicOf("first"));
     client.setUseTLS(System.getenv("TLS") != null);
     client.setMqClientApiTimeout(TIMEOUT_MS);
-    client.setPollNameServerInterval(2000);
-    client.setHeartbeatBrokerInterval(2000);
-    client.setPersistConsumerOffsetInterval(1000);
+    client.setPollNameServerInterval(10_000);
+    client.setHeartbeatBrokerInterval(5000);
+    client.setPersistConsumerOffsetInterval(2000);
     if (client instanceof DefaultMQProducer sender) sender.setSendMsgTimeout(TIMEOUT_MS);
     return client;
   }
@@ -133,6 +134,7 @@ public final class Clients {
     } catch (MQBrokerException error) {
       return error.getResponseCode();
     } catch (MQClientException error) {
+      if (error.getResponseCode() == ClientErrorCode.NOT_FOUND_TOPIC_EXCEPTION) throw error;
       return error.getCause() instanceof MQClientException cause ? cause.getResponseCode() : error.getResponseCode();
     }
   }

@@ -16,7 +16,7 @@ public final class Report {
 
   /** The clients' own waits are too long for a test, and their timeouts too short for a busy machine. */
   static void tuneClients() {
-    System.setProperty("rocketmq.client.rebalance.waitInterval", "1000");
+    System.setProperty("rocketmq.client.rebalance.waitInterval", "3000");
     System.setProperty("com.rocketmq.remoting.client.closeSocketIfTimeout", "false");
     System.setProperty("com.rocketmq.remoting.client.connect.timeout", "30000");
   }
@@ -30,23 +30,30 @@ public final class Report {
   }
 
   /** The arguments after the first, if any, choose among the scenarios. */
-  static void run(Map<String, Scenario> scenarios, String[] arguments) throws Exception {
+  static void run(Map<String, Scenario> scenarios, String[] arguments, int tries) throws Exception {
     List<String> chosen = List.of(arguments).subList(1, arguments.length);
     List<Thread> threads = new ArrayList<>();
     for (String name : chosen.isEmpty() ? scenarios.keySet() : chosen) {
-      threads.add(new Thread(() -> {
-        try {
-          print(Map.of("scenario", name, "topic", topicOf(name), "saw", scenarios.get(name).run(topicOf(name))));
-        } catch (Throwable error) {
-          print(Map.of("scenario", name, "topic", topicOf(name), "error", describe(error)));
-        }
-      }));
+      threads.add(new Thread(() -> print(outcomeOf(name, scenarios.get(name), tries))));
     }
     threads.forEach(Thread::start);
     for (Thread thread : threads) thread.join();
     // Clients commit in the background, so they stay until the input ends.
     System.in.readAllBytes();
     Runtime.getRuntime().halt(0);
+  }
+
+  /** The clients have some timeouts of 3 s that cannot be raised. A scenario that meets one starts again on a new topic. */
+  private static Map<String, Object> outcomeOf(String name, Scenario scenario, int tries) {
+    for (String topic = topicOf(name); ; topic += "-again") {
+      try {
+        return Map.of("scenario", name, "topic", topic, "saw", scenario.run(topic));
+      } catch (Throwable error) {
+        String text = describe(error);
+        if (--tries > 0 && (text.contains("No route info") || text.contains("RemotingTimeoutException"))) continue;
+        return Map.of("scenario", name, "topic", topic, "error", text);
+      }
+    }
   }
 
   static String describe(Throwable error) {

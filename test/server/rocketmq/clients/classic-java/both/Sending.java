@@ -151,7 +151,7 @@ final class Sending {
         replier.send(MessageUtil.createReplyMessage(request, ("re: " + Inbox.text(request)).getBytes(UTF_8)));
         return true;
       } catch (Exception error) {
-        error.printStackTrace();
+        System.err.println(error.getMessage().lines().findFirst().orElse(""));
         return false;
       }
     });

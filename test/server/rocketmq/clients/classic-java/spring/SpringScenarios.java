@@ -185,6 +185,6 @@ public class SpringScenarios {
     all.put("requestReply", SpringScenarios::requestReply);
     all.put("transactions", SpringScenarios::transactions);
     all.put("receive", SpringScenarios::receive);
-    Report.run(all, arguments);
+    Report.run(all, arguments, 1);
   }
 }
