@@ -7,6 +7,7 @@ import { describe, expect, it, onTestFinished } from "vitest";
 import { type Client, connect, type ConnectOptions } from "../../src/client/index.js";
 import { PATIENT, ProcessCluster, SLOW } from "../cluster/process-cluster.js";
 import { RawClient } from "../server/rocketmq/raw-client.js";
+import { RemotingClient } from "../support/remoting-client.js";
 import { TcpProxy } from "../support/tcp-proxy.js";
 import { freePort, makeTemporaryDirectory, runGantry, ServeProcess, workerPids } from "../support/gantry-process.js";
 import { Traffic } from "../support/keyed-traffic.js";
@@ -99,10 +100,19 @@ describe("gantry serve --cores", SLOW, () => {
     await traffic.expectStored(open(restored.address), "restored");
   });
 
-  it("has one HTTP port, one gateway and one page of metrics, and keeps its directory locked while a worker lives", async () => {
+  it("has one HTTP port, one port for each RocketMQ protocol and one page of metrics, and keeps its directory locked while a worker lives", async () => {
     const http = `127.0.0.1:${await freePort()}`;
     const url = `http://${http}`;
-    const starting = serve(["--cores", "2", "--http", http, "--rocketmq", "127.0.0.1:0"]);
+    const starting = serve([
+      "--cores",
+      "2",
+      "--http",
+      http,
+      "--rocketmq",
+      "127.0.0.1:0",
+      "--rocketmq-remoting",
+      "127.0.0.1:0",
+    ]);
     // On one connection for as long as the server allows, from before the workers are up.
     const agent = new Agent({ keepAlive: true, maxSockets: 1 });
     onTestFinished(() => agent.destroy());
@@ -134,6 +144,13 @@ describe("gantry serve --cores", SLOW, () => {
       expect((await raw.call("SendMessage", { messages: [message] })).status.code).toBe("OK");
       raw.close();
     }
+    const [, nameServer] = await server.process.waitFor("stdout", /RocketMQ name server: (\S+)/);
+    for (const classic of await Promise.all([0, 1].map(() => RemotingClient.connect(nameServer!)))) {
+      expect((await classic.call(105, { topic: "orders" })).body.toString()).toContain(`"${nameServer}"`);
+      for (const queue of [0, 1]) expect((await classic.send("orders", { queue })).code).toBe(0);
+      await classic.close();
+    }
+    expect(await (await fetch(`${url}/metrics`)).text()).toMatch(/^gantry_remoting_requests_total\{.*worker="1"/m);
 
     const [pid] = workerPids(server.process.stderr);
     process.kill(pid!, "SIGSTOP");

@@ -13,6 +13,7 @@ import { jsonBody } from "./wire/command.js";
 
 /** A producer whose topic has no route borrows this one's, with fewer queues, which would misplace its keys. */
 const FALLBACK_TOPIC = "TBW102";
+const NO_FALLBACK = `Gantry has no ${FALLBACK_TOPIC}. Create topics with: gantry topic create`;
 const READ_AND_WRITE = 6;
 
 function brokerData({ peer }: Request): object {
@@ -20,12 +21,6 @@ function brokerData({ peer }: Request): object {
 }
 
 async function queuesOf({ api }: FrontContext, request: Request, name: string): Promise<number> {
-  if (name === FALLBACK_TOPIC) {
-    throw new Rejection(
-      RESPONSE.noSuchTopic,
-      `Gantry has no ${FALLBACK_TOPIC}. Create topics with: gantry topic create`,
-    );
-  }
   if (name.startsWith(DEAD_LETTER_PREFIX)) {
     throw new Rejection(
       RESPONSE.noSuchTopic,
@@ -40,7 +35,10 @@ async function queuesOf({ api }: FrontContext, request: Request, name: string): 
 }
 
 async function route(context: FrontContext, request: Request): Promise<Answer> {
-  const queues = await queuesOf(context, request, request.text("topic"));
+  const name = request.text("topic");
+  // Every producer asks for it with each renewal of its routes, so this does not count as a failure.
+  if (name === FALLBACK_TOPIC) return { code: RESPONSE.noSuchTopic, remark: NO_FALLBACK };
+  const queues = await queuesOf(context, request, name);
   const queueData = {
     brokerName: BROKER_NAME,
     readQueueNums: queues,

@@ -20,7 +20,7 @@ import { CLUSTER_NAME } from "../names.js";
 import type { Host } from "../peer.js";
 import { SYS_FLAG } from "../wire/codes.js";
 import { HOST_V4_BYTES, hostOf } from "./hosts.js";
-import { NAME_END, PROPERTY, VALUE_END } from "./properties.js";
+import { formatReplyAddress, NAME_END, parseProperties, PROPERTY, VALUE_END } from "./properties.js";
 import { StoredFields } from "./stored-fields.js";
 
 /** What a record says beside the stored message. Its physical offset always names the real queue and offset. */
@@ -44,8 +44,8 @@ const FIXED_BYTES = 128;
 /** Java reads both lengths as signed. */
 const TOPIC_BYTES_MAX = 127;
 const PROPERTY_BYTES_MAX = 32_767;
-/** Room for the names of the record's own properties, and for their values that are numbers or Gantry's id. */
-const SPARE_PROPERTY_BYTES = 224;
+/** Room for the names of the record's own properties, and for their values that are numbers, Gantry's id or a topic. */
+const SPARE_PROPERTY_BYTES = 512;
 const USUAL_PROPERTY_BYTES = 40;
 const WORD = 2 ** 32;
 const NAME_END_BYTE = NAME_END.charCodeAt(0);
@@ -65,6 +65,8 @@ const NAMES = {
   keys: nameOf(PROPERTY.keys),
   orderKey: nameOf(PROPERTY.orderKey),
   deliverAtMs: nameOf(PROPERTY.deliverAtMs),
+  priority: nameOf(PROPERTY.priority),
+  replyTo: nameOf(PROPERTY.replyTo),
   original: nameOf(PROPERTY.original),
   omitted: nameOf(PROPERTY.omitted),
 };
@@ -194,12 +196,14 @@ export class RecordWriter {
     for (let index = 0; index < properties.length; index += 2)
       this.copyProperty(source, properties[index]!, properties[index + 1]!, limit);
     if (clientId.length > 0 || !id) this.pair(NAMES.id, source, clientId.length > 0 ? clientId : stored.id);
-    else this.gantryId(id);
+    else this.asciiPair(NAMES.id, formatMessageId(id));
     this.pair(NAMES.tag, source, tag);
     if (keys.length > 0) this.copyKeys(source, keys);
     this.pair(NAMES.orderKey, source, orderKey);
     if (stored.deliverAtMs > 0)
       this.numberPair(NAMES.deliverAtMs, Math.min(stored.deliverAtMs, Number.MAX_SAFE_INTEGER));
+    if (stored.priority > 0) this.numberPair(NAMES.priority, stored.priority);
+    if (stored.replyByMs > 0) this.replyAddress(source, texts.delivery, id);
     if (namesOriginal) {
       this.append(NAMES.original);
       this.decimal(stored.queue, COLON);
@@ -209,9 +213,16 @@ export class RecordWriter {
     if (this.omitted > 0) this.numberPair(NAMES.omitted, this.omitted);
   }
 
-  private gantryId(id: MessageId): void {
-    this.append(NAMES.id);
-    this.at += this.target.write(formatMessageId(id), this.at, "latin1");
+  /** A retried request names its own topic, and not the retry topic. */
+  private replyAddress(source: Buffer, { topic, properties = "" }: Delivery, id: MessageId | undefined): void {
+    const ownTopic = parseProperties(properties).get(PROPERTY.retryTopic) ?? topic;
+    const ownId = id ? formatMessageId(id) : source.toString("latin1", stored.id.start, stored.id.end);
+    this.asciiPair(NAMES.replyTo, formatReplyAddress(ownId, ownTopic));
+  }
+
+  private asciiPair(name: Buffer, value: string): void {
+    this.append(name);
+    this.at += this.target.write(value, this.at, "latin1");
     this.target[this.at++] = VALUE_END_BYTE;
   }
 

@@ -23,6 +23,8 @@ export class StoredFields {
   keys: number[] = [];
   properties: number[] = [];
   deliverAtMs: number = 0;
+  priority: number = 0;
+  replyByMs: number = 0;
   queue: number = 0;
   offset: number = 0;
   storedAtMs: number = 0;
@@ -48,6 +50,8 @@ export class StoredFields {
       else if (tag === OFFSET_TAG) this.offset = reader.varint();
       else if (tag === STORED_AT_TAG) this.storedAtMs = reader.varint();
       else if (tag === ATTEMPT_TAG) this.attempt = reader.varint();
+      else if (tag === MESSAGE_TAGS.priority) this.priority = reader.varint();
+      else if (tag === MESSAGE_TAGS.replyByMs) this.replyByMs = reader.varint();
       else reader.skip(tag);
     }
     this.hasOrigin = this.origin.scan(bytes, originBytes.start, originBytes.end);
@@ -62,6 +66,6 @@ export class StoredFields {
     this.originBytes.clear();
     if (this.keys.length > 0) this.keys = [];
     if (this.properties.length > 0) this.properties = [];
-    this.deliverAtMs = this.queue = this.offset = this.storedAtMs = this.attempt = 0;
+    this.deliverAtMs = this.priority = this.replyByMs = this.queue = this.offset = this.storedAtMs = this.attempt = 0;
   }
 }
