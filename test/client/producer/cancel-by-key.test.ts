@@ -37,3 +37,14 @@ it("finds and cancels the pending timers of a key on every shard, and no others"
   expect((await failure(producer.cancelDelayed("timeouts", { lookupKey: "" }))).code).toBe("INVALID_ARGUMENT");
   expect((await failure(producer.cancelDelayed("none", { lookupKey: "a" }))).code).toBe("TOPIC_NOT_FOUND");
 });
+
+it("cancels the timers of a transaction once it is committed, whichever shards they went to", async () => {
+  const { client, admin, producer } = await setUp();
+  await admin.createTopic({ name: "timeouts", queues: 4 });
+  const timers = range(4).map((queue) => ({ topic: "timeouts", queue, lookupKeys: ["a"], delayMs: HOUR_MS }));
+  const transaction = await client.producer({ transactionGroup: "shop" }).prepareAll([{ topic: "orders" }, ...timers]);
+  expect(await producer.cancelDelayed("timeouts", { lookupKey: "a" })).toBe(0);
+  await transaction.commit();
+  expect(await producer.cancelDelayed("timeouts", { lookupKey: "a" })).toBe(4);
+  expect((await admin.describeTopic("timeouts")).status.delayed).toBe(0);
+});

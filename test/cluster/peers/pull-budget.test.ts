@@ -1,5 +1,6 @@
 import { expect, it } from "vitest";
 import { CreditSink } from "../../../src/cluster/routing/credit-sink.js";
+import { FairBudget } from "../../../src/cluster/routing/fair-budget.js";
 import type { ResponseStream } from "../../../src/cluster/routing/response-stream.js";
 import { PullBudget, RemoteShares } from "../../../src/cluster/routing/pull-budget.js";
 import { seededRandom } from "../../support/simulated-disk.js";
@@ -7,7 +8,7 @@ import { seededRandom } from "../../support/simulated-disk.js";
 const KIB = 1024;
 
 /** Shards, the wires to them and a client, whose steps run in a random order. Each wire keeps its own order. */
-async function run(seed: number) {
+async function run(seed: number, isFair: boolean) {
   const random = seededRandom(seed);
   const pick = <T>(choices: T[]) => choices[Math.floor(random() * choices.length)];
   const max = { messages: pick([1, 2, 5, 100]), bytes: pick([1, 300 * KIB, 1024 * KIB, 8192 * KIB]) };
@@ -47,11 +48,14 @@ async function run(seed: number) {
       reading.push(() => ((client.full = false), client.onRoom()));
     },
   } as unknown as ResponseStream;
-  const budget = new PullBudget(max, responses, Object.assign(new RemoteShares(), { count: pick([1, 10_000]) }));
+  const remoteShares = Object.assign(new RemoteShares(), { count: pick([1, 10_000]) });
+  const budget = isFair
+    ? new FairBudget(max, responses, remoteShares, { concurrency: pick([0, 1, 4]) }, clock)
+    : new PullBudget(max, responses, remoteShares);
 
   let total = 0;
   const shards = Array.from({ length: pick([1, 2, 3, 5]) }, (_, shard) => {
-    const share = budget.addShare();
+    const share = budget.addShare({ ...responses });
     const remote = (share.isRemote = random() < 0.7);
     const [there, back, acks, arrivals] = [wire(), wire(), wire(), wire()];
     const over = (line: (() => void)[], step: () => void) => void (remote ? line.push(step) : step());
@@ -93,6 +97,9 @@ async function run(seed: number) {
   expect({ seed, received: client.received }).toEqual({ seed, received: total });
 }
 
-it("a pull's shards stay under its budget, deliver everything and then fall silent, whatever is delayed", async () => {
-  for (let seed = 1; seed <= 1000; seed++) await run(seed);
-});
+it.each(["one topic", "many topics"])(
+  "shards of %s stay under a pull's budget, deliver everything and fall silent",
+  async (kind) => {
+    for (let seed = 1; seed <= 1000; seed++) await run(seed, kind === "many topics");
+  },
+);

@@ -78,7 +78,7 @@ export class TopicCallsWorkload {
     });
   }
 
-  private async send(fields: MessageInitShape<typeof MessageSchema>): Promise<Receipt> {
+  private async send(fields: Parameters<typeof incoming>[1]): Promise<Receipt> {
     const { topic, shard } = this;
     const message = () => Object.assign(incoming(topic, fields), { queue: topic.queueShards.indexOf(shard) });
     const [outcome] = await this.parts.client.retry(shard, (api) => api.send({ topic, messages: [message()] }));
