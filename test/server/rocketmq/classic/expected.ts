@@ -51,7 +51,7 @@ const JAVA = {
     sameTransactionId: true,
   },
   offsets: { lowest: 0, between: 1, future: 2, earliestTime: true },
-  traced: { bodies: ["traced"], traceOn: false },
+  traced: { bodies: ["traced"], traceOn: true },
   orderly: [
     [0, 2, 4, 6, 8, 10],
     [1, 3, 5, 7, 9, 11],
@@ -128,7 +128,8 @@ export const AFTERWARDS: Record<string, (gantry: Client, outcome: Outcome) => Pr
     for await (const { message } of gantry.admin.findMessages({ topic, id: saw.id })) found.push(message);
     const lookupKeys = ["invoice-81", "customer-7"];
     expect(found[0]).toMatchObject({ tag: "paid", lookupKeys });
-    expect([found[0]!.text(), found[0]!.properties]).toEqual(["größe 🙂", { region: "zürich" }]);
+    const properties = { region: "zürich", ...(saw.orderKey && { SHARDING_KEY: saw.orderKey }) };
+    expect([found[0]!.text(), found[0]!.properties]).toEqual(["größe 🙂", properties]);
   },
   transactions: (gantry, { topic }) =>
     until(async () => expect((await gantry.admin.describeTopic(topic)).status.undecided).toBe(0)),
