@@ -11,6 +11,7 @@ import type { Needs } from "../parts.js";
 
 /** How many reads of the log one report may cost. A longer count goes on in the next report. */
 const READS_PER_REPORT = 2048;
+const READS_AT_ONCE = 128;
 /** Queues, failures and parked keys that a report works through between two turns of the event loop. */
 export const ROWS_AT_ONCE = 8192;
 
@@ -82,7 +83,10 @@ export class KeyCounts {
     }
     for (const { count, queue, key, until, includes } of mostUrgent(jobs)) {
       while (count.next < until && this.readsLeft-- > 0) {
+        // A read that memory answers gives no other work its turn.
+        if (this.readsLeft % READS_AT_ONCE === 0) await this.deps.background.yieldTurn();
         const from = count.next;
+        if (from >= until) break;
         const { messages, next } = await this.deps.reader.messagesOfKey(this.topic, queue, key, {
           from,
           until,
