@@ -74,6 +74,7 @@ it("counts what happened", () => {
 it("has the metrics that the manual lists, and all that the alerts use", () => {
   const served = namesIn(page).add("gantry_replica_lag_bytes"); // The Compose test sees that one.
   served.add("gantry_group_abandoned_messages"); // And cli/abandoned this one.
+  served.add("gantry_group_limit").add("gantry_group_limit_reached"); // And cli/group-limits these.
   served.add("gantry_credential_expiry_timestamp_seconds"); // And security/rollout this one.
   expect(namesIn(readFileSync(join(PROJECT_ROOT, "docs/monitoring.md"), "utf8"))).toEqual(served);
   expect([...served]).toEqual(expect.arrayContaining([...namesIn(readFileSync(ALERTS, "utf8"))]));

@@ -87,11 +87,10 @@ describe("a cap on messages in flight", () => {
   it("comes back from a shard that goes down for good with all of it", () =>
     onCluster(3, async (cluster, world) => {
       const group = await LimitedGroup.start(cluster, { maxInFlight: 1 });
-      group.handlerMs = () => 100;
-      await group.send(1, 50);
-      await world.sleep(500);
-      await group.send(0, 150);
-      await world.until("a message of the second shard", () => group.starts.at(-1)!.shard === group.shards[1]);
+      group.handlerMs = () => (group.starts.length === 1 ? 60_000 : 100);
+      await group.send(1, 1);
+      await world.until("the first message", () => group.starts.length === 1);
+      await group.send(0, 50);
       for (const machine of cluster.brokers) {
         const broker = machine.roles!.broker!;
         const shards = broker.shards!;
