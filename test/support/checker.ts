@@ -295,6 +295,7 @@ function checkGroup(history: History, group: string, stories: Story[], report: R
       name: `${show(story)} in ${group}`,
       leases: leases.get(story.value) ?? [],
       dead: deadLetters.has(story.value),
+      mayExpire: story.send.mayExpire === true,
     }));
     checkProgress(turns, onDeadLetter === "continue", report);
     checkAcknowledgements(turns, report);
@@ -308,6 +309,7 @@ interface Turn {
   /** In the order of their starts. */
   leases: Lease[];
   dead: boolean;
+  mayExpire: boolean;
 }
 
 const earliestOf = (steps: number[]) => steps.reduce((least, step) => Math.min(least, step), Infinity);
@@ -315,14 +317,14 @@ const earliestOf = (steps: number[]) => steps.reduce((least, step) => Math.min(l
 function checkProgress(turns: Turn[], continuesPastDead: boolean, report: Report): void {
   let ahead = { name: "", doneStep: -1 };
   let blocked = false;
-  for (const { name, leases, dead } of turns) {
+  for (const { name, leases, dead, mayExpire } of turns) {
     if (leases[0] && leases[0].startStep < ahead.doneStep) {
       report("skipped-ahead", `${name} started before ${ahead.name} was done`);
     }
     let doneStep = earliestOf(leases.map((lease) => lease.processedStep));
-    if (dead && continuesPastDead) doneStep = Math.min(doneStep, leases.at(-1)?.startStep ?? -1);
+    if (mayExpire || (dead && continuesPastDead)) doneStep = Math.min(doneStep, leases.at(-1)?.startStep ?? -1);
     if (doneStep === Infinity && !dead && !blocked) report("undelivered", `${name} was never processed`);
-    blocked ||= dead && !continuesPastDead;
+    blocked ||= dead && !continuesPastDead && !mayExpire;
     if (doneStep > ahead.doneStep) ahead = { name, doneStep };
   }
 }

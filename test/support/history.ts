@@ -29,6 +29,8 @@ export interface Send {
   producer?: string;
   /** Makes it a delayed message. */
   notBeforeMs?: number;
+  /** It has a time to live, so a group need not get it. */
+  mayExpire?: boolean;
   /** Makes it a half message. */
   half?: boolean;
   /** The value of the half message whose transaction this message is also in. Its send needs no outcome. */

@@ -83,6 +83,9 @@ export class Consumer {
     const leases = messages.map((message) => {
       const lease = history.deliver(this.ref.group.settings!.name, name, seenMessageOf(message));
       const { value } = lease.message;
+      const leasedAtMs = message.leaseEndsAtMs - this.ref.group.settings!.ackTimeoutMs!;
+      if (message.ttlMs > 0n && leasedAtMs >= message.storedAtMs + message.ttlMs)
+        throw new Error(`${value} was delivered after it had expired.`);
       const isInOutage = value.startsWith("outage") && message.attempt === 1;
       const result = isInOutage ? world.pick(OUTAGE_FAILURES) : this.fails(value) ? FAILURE : ACK;
       const outcome = world.chance(isInOutage ? 0.3 : 0.05) ? DEFERRAL : result;

@@ -17,6 +17,8 @@ export interface Draft {
   bytes?: number;
   orderKey?: string;
   delayMs?: number;
+  priority?: number;
+  ttlMs?: number;
   /** For the last of a batch: a second topic. */
   topic?: TopicDefinition;
 }
@@ -41,10 +43,10 @@ export class Producer {
   /** One call at a time. Returns the receipts of all the batches, in order. */
   async send(topic: TopicDefinition, batches: Draft[][], half = false): Promise<Receipt[]> {
     const { world, client, history } = this.parts;
-    const operations = batches.flat().map(({ value, orderKey, delayMs, topic: own = topic }) => {
+    const operations = batches.flat().map(({ value, orderKey, delayMs, ttlMs, topic: own = topic }) => {
       const notBeforeMs = delayMs && world.wallMs + delayMs;
       const producer = this.id.toString("hex");
-      return history.send({ topic: own.settings!.name, value, orderKey, notBeforeMs, half, producer });
+      return history.send({ topic: own.settings!.name, value, orderKey, notBeforeMs, mayExpire: ttlMs !== undefined, half, producer });
     });
     const first = this.lastNumber + 1;
     this.lastNumber += batches.length;
@@ -57,8 +59,8 @@ export class Producer {
           { topic, end: drafts.length - 1 },
           { topic: drafts.at(-1)!.topic!, end: drafts.length },
         ],
-        messages: drafts.map(({ value, bytes = 0, orderKey, delayMs = 0, topic: own = topic }) =>
-          incoming(own, { body: value.padEnd(bytes), orderKey, delayMs: BigInt(delayMs) }),
+        messages: drafts.map(({ value, bytes = 0, orderKey, delayMs = 0, priority, ttlMs = 0, topic: own = topic }) =>
+          incoming(own, { body: value.padEnd(bytes), orderKey, delayMs: BigInt(delayMs), priority, ttlMs: BigInt(ttlMs) }),
         ),
         transaction: half ? TRANSACTION : undefined,
         sequence: create(BatchSequenceSchema, {
