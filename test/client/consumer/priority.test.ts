@@ -31,6 +31,19 @@ it("starts an urgent message before all that is prefetched from another shard, a
   expect(seen.slice(0, 5)).toEqual(["usual 0", "b 9", "c 6", "a 3", "usual 0"]);
 });
 
+it("gives a rate limit to the shard with urgent messages", async () => {
+  const { client, admin, producer } = await setUp();
+  await admin.createTopic({ name: "t", queues: 2 });
+  await admin.createGroup({ ...GROUP, rateLimit: 100 });
+  await producer.sendBatch("t", range(400).map((n) => ({ queue: n % 2, priority: n % 2 })));
+  const seen: number[] = [];
+  client.consume({ ...CONSUME, concurrency: 4 }, ({ priority }) => void seen.push(priority));
+  // The shard without any may have had the first permits.
+  const since = () => seen.slice(seen.includes(1) ? seen.indexOf(1) : Infinity).slice(0, 80);
+  await expect.poll(() => since().length, { timeout: 60_000 }).toBe(80);
+  expect(since().filter((priority) => priority === 1).length).toBeGreaterThan(56);
+});
+
 it.each([
   { concurrency: 1, batchSize: 1 },
   { concurrency: 4, batchSize: 1 },

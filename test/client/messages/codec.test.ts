@@ -35,6 +35,7 @@ const outgoing: fc.Arbitrary<OutgoingMessage> = fc
       optional,
     ),
     fc.oneof(fc.record({ orderKey: text(1), idempotencyKey: text(1) }, optional), fc.record({ queue: fc.nat(20_000) })),
+    fc.record({ priority: fc.nat(9), ttlMs: fc.integer({ min: 1, max: 2 ** 34 }) }, optional),
     fc.oneof(
       fc.record({ delayMs: fc.nat() }, optional),
       fc.record({ deliverAt: fc.date({ min: new Date(1), noInvalidDate: true }) }),
@@ -42,13 +43,14 @@ const outgoing: fc.Arbitrary<OutgoingMessage> = fc
   )
   .map((parts) => Object.assign({}, ...parts));
 
-function toProto({ body = "", delayMs = 0, deliverAt, lookupKeys = [], ...rest }: OutgoingMessage) {
+function toProto({ body = "", delayMs = 0, deliverAt, ttlMs = 0, lookupKeys = [], ...rest }: OutgoingMessage) {
   const bytes = new Uint8Array(typeof body === "string" ? Buffer.from(body) : body);
   return {
     ...rest,
     body: bytes,
     lookupKeys: [...lookupKeys],
     delayMs: BigInt(delayMs),
+    ttlMs: BigInt(ttlMs),
     deliverAtMs: BigInt(deliverAt?.getTime() ?? 0),
   };
 }
@@ -133,6 +135,8 @@ describe("the hand-written codec", () => {
           lookupKeys: proto.lookupKeys,
           idempotencyKey: message.idempotencyKey || undefined,
           delayMs: message.delayMs || undefined,
+          priority: message.priority ?? 0,
+          ttlMs: message.ttlMs,
           deliverAt: message.deliverAt,
         });
         expect(readOrderKey(bytes, 0, bytes.length)).toBe(decoded.orderKey ?? "");

@@ -66,6 +66,7 @@ export class Member {
   private roomBytes: number = 0;
   private window: number = 0;
   private prefetch: number = 0;
+  private awaitedPriority: number = 0;
   private permit: Permit | undefined;
   /** What it holds from other shards. Known only while there is a permit. */
   private elsewhere: Load | undefined;
@@ -110,6 +111,7 @@ export class Member {
     this.permit = permit;
     this.elsewhere = permit?.elsewhere?.get(memberIdOf(this.options.id));
     this.awaitsPermit = false;
+    this.awaitedPriority = 0;
   }
 
   /** For the group's limiter. */
@@ -120,6 +122,7 @@ export class Member {
       heads: this.heads,
       prefetch: Math.max(0, this.prefetch - this.followers),
       room: this.awaitsPermit ? Math.max(1, this.wantedHeads) : 0,
+      priority: this.awaitedPriority,
     };
   }
 
@@ -275,8 +278,10 @@ export class Member {
   }
 
   private isPermitted(count: number): boolean {
-    if (count <= 0) this.awaitsPermit = true;
-    return count > 0;
+    if (count > 0) return true;
+    this.awaitsPermit = true;
+    this.awaitedPriority = Math.max(this.awaitedPriority, this.priority);
+    return false;
   }
 
   private hasRoom(reserve: number): boolean {

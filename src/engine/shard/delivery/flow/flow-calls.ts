@@ -45,3 +45,8 @@ export function callShard<Input extends DescMessage, Output extends DescMessage>
     )
     .then((response) => background.run(() => done(response)));
 }
+
+/** The highest priority that waits for a permit. */
+export function awaitedPriority(members: readonly { priority: number }[]): number {
+  return members.reduce((highest, { priority }) => Math.max(highest, priority), 0);
+}

@@ -15,7 +15,7 @@ import { Alarm } from "../../background.js";
 import type { OpenGroup } from "../../definitions.js";
 import type { Member } from "../dispatch/member.js";
 import { isLimited, Permit } from "../dispatch/permit.js";
-import { callShard, type FlowDeps, isNewer, nextStamp, REMIND_MS } from "./flow-calls.js";
+import { awaitedPriority, callShard, type FlowDeps, isNewer, nextStamp, REMIND_MS } from "./flow-calls.js";
 
 /** A permit that has had no turn by then goes back, for the other shards. */
 const PERMIT_MS_MAX = 250;
@@ -149,7 +149,7 @@ export class Gate {
   private noteTold({ inFlight, members }: Usage): boolean {
     const { told } = this;
     const waiting = members.filter(({ room }) => room > 0).length;
-    this.told = `${inFlight} ${members.reduce((sum, { heads }) => sum + heads, 0)} ${waiting}`;
+    this.told = `${inFlight} ${members.reduce((sum, { heads }) => sum + heads, 0)} ${waiting} ${awaitedPriority(members)}`;
     if (waiting > 0) this.reminder.within(REMIND_MS);
     return this.told !== told;
   }

@@ -19,11 +19,12 @@ import {
 } from "../../../../../gen/gantry/peer/v1/flow_pb.js";
 import { Limit } from "../../../../../gen/gantry/v1/group_pb.js";
 import { LIMITS } from "../../../../common/model/limits.js";
+import { FairShare } from "../../../../common/util/fair-share.js";
 import { TokenBucket } from "../../../../common/util/token-bucket.js";
 import { Alarm } from "../../background.js";
 import type { OpenGroup } from "../../definitions.js";
 import { handlersFor } from "../dispatch/permit.js";
-import { callShard, type FlowDeps, isNewer, nextStamp, REMIND_MS } from "./flow-calls.js";
+import { awaitedPriority, callShard, type FlowDeps, isNewer, nextStamp, REMIND_MS } from "./flow-calls.js";
 
 /** A shard that has failed this many calls, over this long, is taken to be down and to have no leases left. */
 const DOWN_AFTER = { failures: 3, ms: 10_000 };
@@ -33,6 +34,9 @@ const UNUSED_PERMITS_FREE = 3;
 const REACHED_MS = 2000;
 /** A group that leaves less of its rate unused is held back by it. */
 const UNUSED_SHARE_MAX = 0.2;
+
+/** The longest that less urgent shards wait for the answer of a more urgent one. */
+const URGENT_CALL_MS = 50;
 
 /** What the limiter knows of one shard. */
 class Account {
@@ -52,6 +56,10 @@ class Account {
 
   get isWaiting(): boolean {
     return this.usage.members.some(({ room }) => room > 0);
+  }
+
+  get priority(): number {
+    return awaitedPriority(this.usage.members);
   }
 
   inFlightMax(version: number): number {
@@ -76,6 +84,7 @@ export class Limiter {
   /** By shard. Those that have used a permit last come last. */
   private readonly accounts: Map<number, Account> = new Map();
   private readonly alarm: Alarm;
+  private readonly fairShare: FairShare = new FairShare();
   private topicVersion: number = 0;
   private bucket: TokenBucket | undefined;
   /** For how long the rate has lately gone unused. It fades with time. */
@@ -127,8 +136,17 @@ export class Limiter {
     const nowMs = this.deps.clock.monotonicMs();
     this.refill(nowMs);
     let isAnyLeftWaiting = false;
-    for (const account of this.accounts.values())
-      if (account.granted === undefined && account.isWaiting && !this.offer(account, nowMs)) isAnyLeftWaiting = true;
+    /** A shard with messages of this priority is using a permit, and is likely to want the next. */
+    let priorityMin = 0;
+    const { owed } = this.fairShare;
+    const waiting = [...this.accounts.values()].filter(({ isWaiting }) => isWaiting);
+    if (owed === 0) waiting.sort((a, b) => b.priority - a.priority);
+    for (const account of waiting) {
+      if (account.granted === undefined && (account.priority < priorityMin || !this.offer(account, nowMs)))
+        isAnyLeftWaiting = true;
+      if (owed === 0 && account.granted && nowMs - account.calledAtMs < URGENT_CALL_MS)
+        priorityMin = Math.max(priorityMin, account.priority);
+    }
     if (!isAnyLeftWaiting) return;
     // What holds it up may be gone with a leader that can no longer say so.
     const { settings, definition } = this.open.group;
@@ -153,10 +171,24 @@ export class Limiter {
     if (waitMs > 0 || free <= 0) return false;
     const { elsewhere, room } = this.roomOf(account, nowMs);
     if (room <= 0) return false;
-    const count = Math.min(free, room, bucket?.count ?? Infinity, LIMITS.pullMessages);
+    const count = Math.min(free, room, this.shareOf(account), bucket?.count ?? Infinity, LIMITS.pullMessages);
     bucket?.take(count);
+    this.noteOvertaking(account, count, nowMs);
     this.call(account, count, elsewhere);
     return true;
+  }
+
+  /** Beside a shard with more urgent messages, it gets no more at once than it is owed. */
+  private shareOf({ priority }: Account): number {
+    const isOvertaken = [...this.accounts.values()].some((other) => other.priority > priority);
+    return (isOvertaken && this.fairShare.owed) || Infinity;
+  }
+
+  private noteOvertaking({ priority }: Account, count: number, nowMs: number): void {
+    const others = [...this.accounts.values()].filter((other) => other.isWaiting && other.priority !== priority);
+    if (others.length === 0) this.fairShare.reset();
+    else if (others.some((other) => other.priority > priority)) this.fairShare.paid(count);
+    else this.fairShare.overtook(count, nowMs);
   }
 
   private freeInFlight(): number {
