@@ -53,6 +53,8 @@ export interface Feature {
   only?: string[];
   /** The group's. */
   limits?: { rateLimit?: number; maxInFlight?: number };
+  /** What message n of its backlog has beside its body. */
+  backlog?: (n: number) => { priority?: number; ttlMs?: number };
 }
 
 export const PATTERN_TOPICS = 100;
@@ -88,6 +90,13 @@ export const FEATURES: Feature[] = [
     limits: { maxInFlight: 1000 },
   },
   { id: "defer", title: "Defer", operation: "defer", only: ["sdk", "http"] },
+  {
+    id: "priority",
+    title: "Consume, every tenth urgent",
+    operation: "consume",
+    backlog: (n) => ({ priority: n % 10 ? 0 : 9 }),
+  },
+  { id: "expiry", title: "Consume with times to live", operation: "consume", backlog: () => ({ ttlMs: 3_600_000 }) },
   { id: "dead-letter", title: "Fail, into dead letters", operation: "fail" },
   { id: "read", title: "Read without a group", operation: "read" },
   { id: "find", title: "Find by lookup key", operation: "find", unary: true },

@@ -64,6 +64,7 @@ async function writeBacklog(client: Client, topic: string, feature: Feature, bod
     const messages = Array.from({ length: batch }, (_, index) => ({
       body,
       ...(feature.field === "orderKey" && { orderKey: `key-${(first + index) % ORDER_KEYS}` }),
+      ...feature.backlog?.(first + index),
       ...(feature.operation === "find" && { lookupKeys: [`key-${first + index}`] }),
       ...(feature.filtered && { properties: { half: index % 2 ? "a" : "b" } }),
     }));

@@ -197,6 +197,19 @@ describeWith(["chromium"], "the console", () => {
     await shows("No timers are pending");
   });
 
+  it("sends with a priority and a time to live, and shows that it has expired", async () => {
+    const dialog = page.getByRole("dialog");
+    await client.admin.createTopic({ name: "codes" });
+    await client.admin.createGroup({ topic: "codes", name: "sms" });
+    await visit("topics/codes");
+    await button("Send a message").click();
+    await dialog.getByLabel("Priority").fill("7");
+    await dialog.getByLabel("Time to live").fill("0.001");
+    await button("Send", dialog).click();
+    await shows("Expired", ".detail");
+    expect(await collect(client.read({ topic: "codes" }))).toMatchObject([{ priority: 7, ttlMs: 1 }]);
+  });
+
   it("makes a request, answers one, and cancels timers by key", async () => {
     const dialog = page.getByRole("dialog");
     const responder = client.consume({ topic: "quotes", group: "prices" }, (message) =>

@@ -32,6 +32,21 @@ it("sends one message with every field, and a duplicate only once", async () => 
   expect(others).toEqual([]);
 });
 
+it("sends with a priority and a time to live, and shows what has expired", async () => {
+  await succeed(["topic", "create", "timely", "--queues", "1"]);
+  await succeed(["send", "timely", "usual"]);
+  const [{ id }] = await json("send timely stale --ttl 1ms");
+  await succeed(["send", "timely", "urgent", "--priority", "9", "--ttl", "1h"]);
+  expect(await json("consume timely --group g --count 2")).toMatchObject([
+    { body: "urgent", priority: 9, ttlMs: 3_600_000 },
+    { body: "usual" },
+  ]);
+  expect(await text(`find timely --id ${id}`)).toMatch(/Expires.*g +expired/s);
+  const metrics = await (await fetch(`${server.url}/metrics`)).text();
+  expect(metrics).toMatch(/^gantry_group_expired_total\{.*topic="timely".*\} 1$/m);
+  expect((await run(["send", "timely", "x", "--priority", "10"])).stderr).toContain("from 0 to 9");
+});
+
 it("streams a large file in order, and shows progress only on a terminal", async () => {
   const file = join(folder, "large.log");
   const lines = numbered(40_000, 100);

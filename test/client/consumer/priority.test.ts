@@ -35,7 +35,10 @@ it("gives a rate limit to the shard with urgent messages", async () => {
   const { client, admin, producer } = await setUp();
   await admin.createTopic({ name: "t", queues: 2 });
   await admin.createGroup({ ...GROUP, rateLimit: 100 });
-  await producer.sendBatch("t", range(400).map((n) => ({ queue: n % 2, priority: n % 2 })));
+  await producer.sendBatch(
+    "t",
+    range(400).map((n) => ({ queue: n % 2, priority: n % 2 })),
+  );
   const seen: number[] = [];
   client.consume({ ...CONSUME, concurrency: 4 }, ({ priority }) => void seen.push(priority));
   // The shard without any may have had the first permits.

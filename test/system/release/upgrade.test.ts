@@ -41,6 +41,7 @@ it("upgrades the name server first, under the release's SDK, and then keeps the 
 
   for (const node of [cluster.nameServer, a, b]) await restart(trial, node);
   expect((await cluster.run("cluster status")).stdout).toContain("version 1. It rises once these are upgraded: c.");
+  expect((await cluster.run("send urgent x --priority 9")).stderr).toContain("not fully upgraded");
   // The release must be able to follow, and to take over from, leaders that run today's code.
   await a.kill();
   await cluster.without(a);

@@ -46,7 +46,15 @@ export class Producer {
     const operations = batches.flat().map(({ value, orderKey, delayMs, ttlMs, topic: own = topic }) => {
       const notBeforeMs = delayMs && world.wallMs + delayMs;
       const producer = this.id.toString("hex");
-      return history.send({ topic: own.settings!.name, value, orderKey, notBeforeMs, mayExpire: ttlMs !== undefined, half, producer });
+      return history.send({
+        topic: own.settings!.name,
+        value,
+        orderKey,
+        notBeforeMs,
+        mayExpire: ttlMs !== undefined,
+        half,
+        producer,
+      });
     });
     const first = this.lastNumber + 1;
     this.lastNumber += batches.length;
@@ -60,7 +68,13 @@ export class Producer {
           { topic: drafts.at(-1)!.topic!, end: drafts.length },
         ],
         messages: drafts.map(({ value, bytes = 0, orderKey, delayMs = 0, priority, ttlMs = 0, topic: own = topic }) =>
-          incoming(own, { body: value.padEnd(bytes), orderKey, delayMs: BigInt(delayMs), priority, ttlMs: BigInt(ttlMs) }),
+          incoming(own, {
+            body: value.padEnd(bytes),
+            orderKey,
+            delayMs: BigInt(delayMs),
+            priority,
+            ttlMs: BigInt(ttlMs),
+          }),
         ),
         transaction: half ? TRANSACTION : undefined,
         sequence: create(BatchSequenceSchema, {

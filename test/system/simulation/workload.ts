@@ -122,7 +122,12 @@ export class Workload {
     const number = this.valueCount++;
     // The time to live is about as long as a retry or a failover takes, so that some make it and some do not.
     const ttlMs = number % 5 === 2 ? 1 + ((number * 37) % 150) ** 2 / 10 : undefined;
-    return { value: `${kind}-${number}`, priority: number % 4 === 1 ? number % 10 : 0, ttlMs: ttlMs && Math.ceil(ttlMs), ...more };
+    return {
+      value: `${kind}-${number}`,
+      priority: number % 4 === 1 ? number % 10 : 0,
+      ttlMs: ttlMs && Math.ceil(ttlMs),
+      ...more,
+    };
   }
 
   private async produce(shard: number, typicalPauseMs: number): Promise<void> {
