@@ -54,6 +54,17 @@ test("a full window still takes an urgent message, though not beyond max_message
   expect(member.holding.slice(9).map(bodyOf)).toEqual(["urgent", "urgent"]);
 });
 
+test("so does a member that has slowed down, and holds far more than its window", async () => {
+  const { harness, clock, ref, send } = await setUp();
+  await send(backlogOf(2000));
+  const member = await harness.pull(ref, { concurrency: 1, maxMessages: 1000 });
+  for (let round = 0; round < 3; round++) await next(harness, member);
+  expect(member.held.size).toBeGreaterThan(100);
+  await clock.advance(2000);
+  await send([{ body: "urgent", priority: 1 }]);
+  expect(bodyOf(member.holding.at(-1)!)).toBe("urgent");
+});
+
 test("it stays ahead of thousands of other retries, and of other redriven messages", async () => {
   const { harness, clock, ref, send } = await setUp({ maxAttempts: 2, backoffMs: [60_000n] });
   await send([...backlogOf(5000), { body: "urgent", priority: 5 }]);

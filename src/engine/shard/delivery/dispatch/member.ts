@@ -58,6 +58,8 @@ export class Member {
   awaitsPermit: boolean = false;
   /** How many suspects it holds, by their limit. */
   private readonly suspectsByLimit: Map<number, number> = new Map();
+  /** How many messages it holds of each priority above 0. */
+  private readonly urgentCounts: number[] = [];
   private frame: Frame | undefined;
   /** The lease of the frame's last slice. */
   private newest: Lease | undefined;
@@ -161,7 +163,7 @@ export class Member {
   takesFollower(): boolean {
     const { keepsSequence, concurrency } = this.options;
     const reserve = Math.min(Math.max(0, concurrency - this.heads), this.followers);
-    if (!keepsSequence || this.leases.size >= this.urgentWindow) return false;
+    if (!keepsSequence || this.roomInWindow <= 0) return false;
     if (!this.permit) return this.hasRoom(reserve);
     // It only waits, however many handlers are free.
     const isWanted = concurrency === 0 || this.followers < this.prefetch;
@@ -225,6 +227,7 @@ export class Member {
     this.roomBytes -= layout.bytesBetween(start, end);
     this.roomMessages = this.roomBytes > 0 ? this.roomMessages - count : 0;
     if (terms.suspectLimit > 0) this.countSuspects(terms.suspectLimit, count);
+    if (terms.priority > 0) this.urgentCounts[terms.priority] = (this.urgentCounts[terms.priority] ?? 0) + count;
     return end;
   }
 
@@ -235,6 +238,7 @@ export class Member {
     frame.refundMessages += until - from;
     frame.refundBytes += lease.layout.bytesBetween(lease.offsetOf(from), lease.offsetOf(until));
     if (lease.terms.suspectLimit > 0) this.countSuspects(lease.terms.suspectLimit, from - until);
+    if (lease.terms.priority > 0) this.urgentCounts[lease.terms.priority]! -= until - from;
     if (how === "withdrawn") frame.withdrawn.add(from, until);
     this.history.ended(from, until, how === "acknowledged");
     if (frame.ended.at(-1) === from) frame.ended[frame.ended.length - 1] = until;
@@ -263,14 +267,16 @@ export class Member {
     return (this.frame ??= new Frame(this));
   }
 
-  /** An urgent message need not wait for room in a window that less urgent ones have filled. */
-  private get urgentWindow(): number {
-    const { window, priority } = this;
-    return priority === 0 || this.isStuck ? window : window + priority * Math.ceil(this.options.concurrency / 4);
+  /** A few urgent messages go beyond the window, also when it has shrunk far below what the member holds. */
+  private get roomInWindow(): number {
+    const { priority } = this;
+    const room = this.window - this.leases.size;
+    if (priority === 0 || this.isStuck) return room;
+    return priority * Math.ceil(this.options.concurrency / 4) + Math.max(room, -(this.urgentCounts[priority] ?? 0));
   }
 
   private get wantedHeads(): number {
-    return Math.max(0, this.urgentWindow - this.leases.size, this.options.concurrency - this.heads);
+    return Math.max(0, this.roomInWindow, this.options.concurrency - this.heads);
   }
 
   private get permittedHeads(): number {
