@@ -31,6 +31,7 @@ export async function setUp(options: ServerOptions = {}) {
   return {
     address,
     client,
+    url: server.url,
     admin: client.admin,
     producer: client.producer(),
     advanceClock: (ms: number) => server.advanceClock(ms),

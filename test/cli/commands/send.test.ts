@@ -42,8 +42,7 @@ it("sends with a priority and a time to live, and shows what has expired", async
     { body: "usual" },
   ]);
   expect(await text(`find timely --id ${id}`)).toMatch(/Expires.*g +expired/s);
-  const metrics = await (await fetch(`${server.url}/metrics`)).text();
-  expect(metrics).toMatch(/^gantry_group_expired_total\{.*topic="timely".*\} 1$/m);
+  expect(await text("group describe g --topic timely")).toMatch(/EXPIRED +OLDEST\n.* 1 +-\n/);
   expect((await run(["send", "timely", "x", "--priority", "10"])).stderr).toContain("from 0 to 9");
 });
 

@@ -72,7 +72,7 @@ it.each([
 });
 
 it("does not start a message that expires in its prefetch, and goes on with the key", async () => {
-  const { client, admin, producer } = await setUp();
+  const { client, admin, producer, url } = await setUp({ http: "127.0.0.1:0" });
   const held = gate();
   const seen: unknown[] = [];
   await client.consume(CONSUME, async (message) => {
@@ -94,6 +94,7 @@ it("does not start a message that expires in its prefetch, and goes on with the 
   expect((await admin.describeGroup(GROUP)).figures).toMatchObject({ expired: 1 });
   const [found] = await all(admin.findMessages({ topic: "t", id: stale!.id }));
   expect(found!.standings).toMatchObject([{ state: "expired" }]);
+  expect(await (await fetch(`${url}/metrics`)).text()).toMatch(/^gantry_group_expired_total\{.*group="g"\} 1$/m);
 });
 
 it("refuses a priority or a time to live that is out of range", async () => {

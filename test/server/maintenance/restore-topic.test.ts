@@ -68,7 +68,7 @@ it("backs up a topic with keys, timers, failures and dead letters", async () => 
     await send(body, { orderKey: "b", tag: "paid", lookupKeys: [body], properties: { n: body } });
   for (const body of ["c1 dies", "c2 waits", "c3"]) await send(body, { queue: 2 });
   for (const body of ["d1", "d2"]) await send(body, { idempotencyKey: "reused" });
-  await send("fired", { delayMs: 1 });
+  await send("fired", { delayMs: 1, ttlMs: 3_600_000 });
   await admin.updateTopic({ name: topic, idempotencyWindowMs: 3_600_000 });
   await send("later", { orderKey: "a", deliverAt: DUE });
   await send("also later", { deliverAt: DUE });
@@ -110,6 +110,8 @@ it("refuses a name that exists, and undoes a deletion from the last backup that 
   const { stdout, stderr } = await gantry("restore", "--from", "backups", "--topic", "orders");
   expect(stdout, stderr).toMatch(/13 messages, 2 delayed messages, 3 groups and 2 dead letters.*1 half message/s);
   await expectRestored("orders");
+  const fired = (await collect(client.read({ topic: "orders" }))).find((message) => message.text() === "fired")!;
+  expect(fired.ttlMs, "what is left of its time to live").toBeLessThan(3_600_000);
 }, 120_000);
 
 /** Makes one call that changes something, loses its answer, and stops. Resolves to true once nothing was left to do. */
