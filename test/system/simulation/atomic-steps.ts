@@ -11,7 +11,7 @@ import type { Receipt } from "../../../src/common/model/encoding/send-results.js
 import type { GroupRef, SendBatch, ShardApi } from "../../../src/common/model/shard-api.js";
 import type { Send } from "../../support/history.js";
 import { incoming, select } from "../../support/shard-harness.js";
-import { seenMessageOf } from "./client.js";
+import { isSettled, seenMessageOf } from "./client.js";
 import type { Cluster } from "./cluster.js";
 import { Consumer, type Emits } from "./consumer.js";
 import { connectBrokers } from "./forwarding.js";
@@ -88,9 +88,7 @@ export class AtomicSteps {
     return this.until(ref.topic, async (api) => {
       const { delayed } = await api.describeTopic(ref.topic);
       const { queues, outbox } = await api.describeGroup(ref);
-      return (
-        delayed + outbox === 0n && queues.every(({ ready, inFlight, retrying }) => ready + inFlight + retrying === 0n)
-      );
+      return delayed + outbox === 0n && queues.every(isSettled);
     });
   }
 

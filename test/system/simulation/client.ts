@@ -2,6 +2,7 @@
 import { create, fromBinary, type MessageInitShape } from "@bufbuild/protobuf";
 import type { TopicDefinition } from "../../../gen/gantry/store/v1/definitions_pb.js";
 import { ReadRequestSchema, ReadResponseSchema } from "../../../gen/gantry/v1/consumer_pb.js";
+import type { QueueBacklog } from "../../../gen/gantry/v1/group_pb.js";
 import type { ReceivedMessage } from "../../../gen/gantry/v1/message_pb.js";
 import { GantryError } from "../../../src/common/model/errors.js";
 import type { ShardApi } from "../../../src/common/model/shard-api.js";
@@ -20,6 +21,10 @@ const notHere = () => new GantryError("NOT_LEADER", "It is not served here.", { 
 export function seenMessageOf(message: ReceivedMessage): SeenMessage {
   const { id, queue, offset, storedAtMs } = message;
   return { value: bodyOf(message).trimEnd(), id, queue, offset: Number(offset), storedAtMs: Number(storedAtMs) };
+}
+
+export function isSettled({ ready, blocked, inFlight, retrying, deferred }: QueueBacklog): boolean {
+  return ready + blocked + inFlight + retrying + deferred === 0n;
 }
 
 export async function* readFrom(

@@ -19,7 +19,7 @@ import { queueOfKey } from "../../../src/common/model/messages/key-hash.js";
 import type { GroupRef, SendBatch, ShardApi } from "../../../src/common/model/shard-api.js";
 import type { Operation } from "../../support/history.js";
 import { incoming, select } from "../../support/shard-harness.js";
-import { seenMessageOf } from "./client.js";
+import { isSettled, seenMessageOf } from "./client.js";
 import type { Cluster } from "./cluster.js";
 import { Consumer, type Emits } from "./consumer.js";
 import { connectBrokers, newRouter } from "./forwarding.js";
@@ -53,7 +53,7 @@ export class Rebalancing {
   ) {}
 
   get refs(): GroupRef[] {
-    return this.groups.map(({ ref }) => ref);
+    return this.groups.map(({ ref }) => ({ ...ref, topic: this.topic }));
   }
 
   get topic(): TopicDefinition {
@@ -81,7 +81,7 @@ export class Rebalancing {
       const isDrained = async (api: ShardApi) => {
         const { delayed, undecided } = await api.describeTopic(topic);
         const { queues } = await api.describeGroup({ topic, group });
-        const isFinished = queues.every(({ ready, inFlight, retrying }) => ready + inFlight + retrying === 0n);
+        const isFinished = queues.every(isSettled);
         return delayed + undecided === 0n && isFinished;
       };
       for (const shard of shardsOf(topic)) {

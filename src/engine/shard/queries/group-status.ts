@@ -229,8 +229,6 @@ export async function describeGroup(
 ): Promise<GroupStatus> {
   const { state, reader, memberships, clock, background } = deps;
   const status = create(GroupStatusSchema, { abandoned: abandonedIn(state, [group], clock.wallMs()) });
-  status.emitted = BigInt(deps.counters.ofGroup(group).emitted);
-  status.outbox = BigInt(state.outbox.messagesByGroup.get(group.id) ?? 0);
   status.limitReached = deps.limits.reached(group);
   // An unnamed member that is away has most likely ended for good, and no other consumer can work off its backlog.
   const isHidden = ({ isUnnamed, present }: Subscription): boolean => isUnnamed && !present;
@@ -271,6 +269,9 @@ export async function describeGroup(
       rows += 1 + subscription.queue(queue).heldCount;
     }
   }
+  // After the rows, so that a message which has left them is counted here.
+  status.emitted = BigInt(deps.counters.ofGroup(group).emitted);
+  status.outbox = BigInt(state.outbox.messagesByGroup.get(group.id) ?? 0);
   if (worstOfRest.length > 0) {
     const displaced = status.blockers.splice(-worstOfRest.length);
     status.blockers.push(...worstBlockers([...displaced, ...worstOfRest]).slice(0, displaced.length));

@@ -1,11 +1,22 @@
 /** Drives one group on a real shard with random steps, beside the model. The seed decides everything. */
 import assert from "node:assert/strict";
 import { create } from "@bufbuild/protobuf";
+import type { TopicDefinition } from "../../../../gen/gantry/store/v1/definitions_pb.js";
 import { FindMessagesRequestSchema } from "../../../../gen/gantry/v1/admin_pb.js";
 import { DeliveryState, type Group, Mode, OnDeadLetter, Order } from "../../../../gen/gantry/v1/group_pb.js";
+import type { ReceivedMessage } from "../../../../gen/gantry/v1/message_pb.js";
+import type { LeaseSpan } from "../../../../src/common/model/ids.js";
 import { queueOfKey } from "../../../../src/common/model/messages/key-hash.js";
 import type { GroupRef, Settlement } from "../../../../src/common/model/shard-api.js";
-import { type GroupInit, type RecordingMember, select, ShardHarness, spansOf } from "../../../support/shard-harness.js";
+import {
+  bodyOf,
+  emittedBatches,
+  type GroupInit,
+  type RecordingMember,
+  select,
+  ShardHarness,
+  spansOf,
+} from "../../../support/shard-harness.js";
 import { seededRandom } from "../../../support/simulated-disk.js";
 import { type Holder, type Item, type Sent, SubscriptionModel } from "./model.js";
 
@@ -47,6 +58,11 @@ class Simulation {
   private readonly filters: boolean;
   /** Messages that a filter has yet to see make `ready` and `missed` estimates for a while. */
   private readonly exact: boolean;
+  /** Where acknowledgements send their leases' handles, on the seeds that do so. */
+  private outputs: TopicDefinition | undefined;
+  /** The handles that must be there, in order, and those that a power cut has left open. */
+  private readonly emitted = new Map<string, Item>();
+  private readonly maybeEmitted = new Set<string>();
   private trimming = false;
   /** The group's limits come and go. */
   private readonly hasLimits: boolean;
@@ -57,7 +73,7 @@ class Simulation {
 
   constructor(
     private readonly harness: ShardHarness,
-    seed: number,
+    private readonly seed: number,
   ) {
     this.random = seededRandom(seed);
     this.sent = Array.from({ length: this.pick([1, 1, 2, 3]) }, () => []);
@@ -83,6 +99,7 @@ class Simulation {
       ackTimeoutMs: this.pick([400n, 3000n]),
     });
     this.settings = this.ref.group.settings!;
+    if (this.seed % 3 === 1) this.outputs = await harness.topic({ name: "outputs" });
     if (this.settings.mode === Mode.SHARED) this.modelOf("");
     if (this.hasLimits) await this.update();
     const weights = {
@@ -252,9 +269,25 @@ class Simulation {
     const old = stream.received.slice(0, 1).filter(({ lease }) => !leases.has(lease) && this.chance(0.2));
     const messages = [...old, ...chosen.map(({ handle }) => stream.held.get(handle)!)];
     const lost = old.filter(({ lease }) => settlement.kind !== "ack" || !model.acknowledged.has(lease));
-    const staleCount = lost.length + chosen.filter((lease) => !model.settle(lease, settlement)).length;
+    const settled = chosen.filter((lease) => model.settle(lease, settlement));
+    const staleCount = lost.length + chosen.length - settled.length;
     const countOf = (spans: { count: number }[]) => spans.reduce((sum, span) => sum + span.count, 0);
-    this.watch(stream.settle(messages, settlement).then((stale) => assert.equal(countOf(stale), staleCount, "stale")));
+    const emits = settlement.kind === "ack" && this.outputs !== undefined;
+    if (emits) for (const { handle, item } of settled) this.emitted.set(handle, item);
+    const answer = emits ? this.ackAndSend(stream, messages) : stream.settle(messages, settlement);
+    this.watch(answer.then((stale) => assert.equal(countOf(stale), staleCount, "stale")));
+  }
+
+  /** A message with an idempotency key goes by way of the outbox. */
+  private ackAndSend(stream: RecordingMember, messages: readonly ReceivedMessage[]): Promise<LeaseSpan[]> {
+    const emitted = messages.map(({ lease, offset }) => {
+      const message = { body: lease, idempotencyKey: offset % 5n === 0n ? `${lease} ${this.steps.length}` : "" };
+      return { lease, topic: this.outputs!, message };
+    });
+    for (const { lease } of messages) stream.held.delete(lease);
+    const answer = this.harness.shard.ackAndSend(spansOf(messages), emittedBatches(emitted));
+    stream.membership.wake();
+    return answer;
   }
 
   private ack(): void {
@@ -418,6 +451,7 @@ class Simulation {
     const open = this.all.flatMap((model) =>
       model.items.filter(({ state }) => state === "open").map((item) => ({ model, item })),
     );
+    const emittedBefore = this.emitted.size;
     harness.simulated.holdSyncs();
     const problemCount = this.problems.length;
     for (let round = 0; round < 3; round++) {
@@ -432,12 +466,18 @@ class Simulation {
     await Promise.all(this.pending.splice(0));
     this.problems.splice(problemCount, Infinity, ...problems);
     harness.failures.length = 0;
+    const acknowledged = new Set<Item>();
     for (const { model, item } of open.filter(({ model, item }) => item.state !== "open" && this.all.includes(model))) {
       const at = { queue: item.sent.queue, offset: BigInt(item.sent.offset) };
       const request = create(FindMessagesRequestSchema, { by: { case: "at", value: at } });
       const { messages } = await harness.shard.find(this.ref.topic, request, { size: 1, token: "" });
       const { state } = messages[0]!.standings.find(({ member }) => member === model.member)!;
       if (state !== DeliveryState.ACKNOWLEDGED && state !== DeliveryState.DEAD) item.state = "open";
+      if (state === DeliveryState.ACKNOWLEDGED) acknowledged.add(item);
+    }
+    for (const [handle, item] of [...this.emitted].slice(emittedBefore)) {
+      if (item.state === "open") this.emitted.delete(handle);
+      else if (!acknowledged.has(item)) this.maybeEmitted.add(handle);
     }
   }
 
@@ -492,6 +532,9 @@ class Simulation {
     await this.compare(true);
     const lost = this.all.flatMap(({ items }) => items).find(({ isOwed }) => isOwed);
     assert(!lost, `never delivered: ${String(lost)}`);
+    const stored = this.outputs ? (await this.harness.read(this.outputs)).map(bodyOf) : [];
+    const isSure = (handle: string) => !this.maybeEmitted.has(handle);
+    assert.deepEqual(stored.filter(isSure), [...this.emitted.keys()].filter(isSure), "what was emitted");
   }
 
   private chance(probability: number): boolean {
