@@ -27,7 +27,7 @@ export const PROPERTY = {
   correlationId: "CORRELATION_ID",
   replyWithinMs: "TTL",
   /** Gantry's own: "QUEUE:OFFSET" of a delivered message. It comes back in a copy that is sent to the retry topic. */
-  original: "__GANTRY_ORIGINAL",
+  original: "GANTRY_AT",
   /** Gantry's own: how many properties a delivered message lacks, because the protocol cannot carry them. */
   omitted: "GANTRY_OMITTED_PROPERTIES",
 } as const;

@@ -1,0 +1,109 @@
+/** The bytes of records that are being written, big-endian. Texts are moved a word at a time. */
+import { Backing, copyBytes, copyWords } from "../../../../common/model/encoding/wire.js";
+import { NAME_END, VALUE_END } from "./properties.js";
+
+export const NAME_END_BYTE: number = NAME_END.charCodeAt(0);
+export const VALUE_END_BYTE: number = VALUE_END.charCodeAt(0);
+const ZERO = 0x30;
+const WORD = 2 ** 32;
+/** Up to here, a loop over words costs less than a view. */
+const LOOP_BYTES_MAX = 256;
+
+/** Bytes that many records have. */
+export class Literal {
+  readonly length: number;
+  /** The last is padded. */
+  readonly words: Int32Array;
+
+  constructor(value: string | Uint8Array) {
+    const bytes = Buffer.from(value);
+    const padded = Buffer.concat([bytes, Buffer.alloc(3)]);
+    this.length = bytes.length;
+    this.words = Int32Array.from({ length: Math.ceil(bytes.length / 4) }, (_, index) => padded.readInt32LE(4 * index));
+  }
+}
+
+const sources = new Backing();
+
+/** Only `makeRoom` looks at the size. Writing a literal may touch three bytes beyond its end. */
+export class RecordBuffer {
+  at: number = 0;
+  bytes: Buffer = Buffer.alloc(0);
+  words: DataView = new DataView(this.bytes.buffer, 0, 0);
+
+  makeRoom(count: number): void {
+    if (this.at + count <= this.bytes.length) return;
+    const larger = Buffer.allocUnsafe(Math.max(this.at + count, 2 * this.at));
+    this.bytes.copy(larger, 0, 0, this.at);
+    this.bytes = larger;
+    this.words = new DataView(larger.buffer, larger.byteOffset, larger.length);
+  }
+
+  byte(value: number): void {
+    this.bytes[this.at++] = value;
+  }
+
+  /** Writes the low 32 bits. */
+  int32(value: number): void {
+    this.words.setInt32(this.at, value);
+    this.at += 4;
+  }
+
+  /** `top` is added to the upper 32 bits. */
+  int64(value: number, top: number = 0): void {
+    this.int32(top + Math.floor(value / WORD));
+    this.int32(value);
+  }
+
+  literal({ words, length }: Literal): void {
+    const { at, words: target } = this;
+    for (let index = 0; index < words.length; index++) target.setInt32(at + 4 * index, words[index]!, true);
+    this.at = at + length;
+  }
+
+  copy(source: Buffer, start: number, end: number): void {
+    const count = end - start;
+    if (count < 4 || count > LOOP_BYTES_MAX) copyBytes(source, start, end, this.bytes, this.at);
+    else copyWords(sources.wordsOf(source), start, count, this.words, this.at);
+    this.at += count;
+  }
+
+  /** Copies a property's name or value. False if it holds a separator. */
+  text(source: Buffer, start: number, end: number, separator: number): boolean {
+    const { bytes, words } = this;
+    const from = sources.wordsOf(source);
+    let { at } = this;
+    let index = start;
+    for (; index + 4 <= end; index += 4, at += 4) {
+      const word = from.getInt32(index, true);
+      // Some byte is below 3.
+      if (((word - 0x03030303) & ~word & 0x80808080) !== 0) break;
+      words.setInt32(at, word, true);
+    }
+    for (; index < end; index++) {
+      const byte = source[index]!;
+      if (byte === NAME_END_BYTE || byte === VALUE_END_BYTE) return false;
+      bytes[at++] = byte;
+    }
+    bytes[at] = separator;
+    this.at = at + 1;
+    return true;
+  }
+
+  ascii(value: string, separator: number): void {
+    const { bytes, at } = this;
+    for (let index = 0; index < value.length; index++) bytes[at + index] = value.charCodeAt(index);
+    this.at += value.length;
+    this.byte(separator);
+  }
+
+  decimal(value: number, separator: number): void {
+    if (value >= WORD / 2) return this.ascii(String(value), separator);
+    const { bytes, at: start } = this;
+    let end = start + 1;
+    for (let bound = 10; bound <= value; bound *= 10) end++;
+    for (let at = end - 1, rest = value | 0; at >= start; at--, rest = (rest / 10) | 0) bytes[at] = ZERO + (rest % 10);
+    this.at = end;
+    this.byte(separator);
+  }
+}
