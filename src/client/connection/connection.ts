@@ -26,8 +26,8 @@ const TIMEOUT_MS = 30_000;
 const CONNECT_TIMEOUT_MS = 2000;
 /** Outlasts the replacement of a leader that has died or frozen. */
 export const FAILOVER_MS = 6000;
-/** In place of a shard, for a stream that any server takes. */
-export const ANY_SHARD = -1;
+/** In place of a shard, for a stream that any broker takes. */
+export const ANY_SHARD: number = -1;
 /** A call that takes this long starts to ask whether its server is frozen. */
 const STALL_MS = 500;
 /** Routes are polled for new queues, and more often where the server that pushes them may itself be a frozen leader. */
@@ -101,7 +101,8 @@ export class Connection {
 
   /** Throws a transient error if the shard has no leader. */
   channelFor(shard: number): Channel {
-    const address = this.direct && shard !== ANY_SHARD ? this.routes.leaderOf(shard) : this.servers.entry;
+    if (shard === ANY_SHARD) return this.servers.channelTo(this.anyBroker());
+    const address = this.direct ? this.routes.leaderOf(shard) : this.servers.entry;
     if (address === undefined) throw this.routes.noLeader(shard);
     return this.servers.channelTo(address);
   }
@@ -119,7 +120,8 @@ export class Connection {
 
   /** Whether calls for the shard should now go elsewhere than to `channel`. */
   hasMoved(shard: number, { address }: Channel): boolean {
-    if (shard === ANY_SHARD) return this.servers.isAbandoned(address);
+    if (shard === ANY_SHARD)
+      return this.servers.isAbandoned(address) || (this.direct && this.routes.brokerAt(address)?.live === false);
     return this.direct ? (this.routes.leaderOf(shard) ?? address) !== address : this.servers.isAbandoned(address);
   }
 
@@ -232,6 +234,13 @@ export class Connection {
       retryable: true,
     });
     return this.explain(address, error);
+  }
+
+  /** A name server could take the stream too, but would have to forward all of it. */
+  private anyBroker(): string {
+    const { entry } = this.servers;
+    const brokers = this.direct ? this.routes.brokerAddresses().filter((one) => !this.servers.isSuspect(one)) : [];
+    return brokers.includes(entry) ? entry : (brokers[Math.floor(Math.random() * brokers.length)] ?? entry);
   }
 
   /** One try, which fails early if its server is found silent or its shard gets another leader. */

@@ -187,11 +187,12 @@ export class GroupMember implements TopicsListener {
     const { topic, group, member, mode, order, from } = this.options;
     // A shard that has not met this unnamed broadcast member, or has forgotten it, must not start it at its own latest.
     const began = from === undefined || from === "latest" ? this.firstJoinedAt : from;
-    // Once it has joined, it follows the group as operators change it, and does not bring a deleted one back.
     const settings = { mode: MODES.toProto(mode), order: ORDERS.toProto(order), filter: filterToProto(this.options) };
+    const topics = typeof topic === "string" ? { topic } : { topics: [...topic] };
+    // Once it has joined, it follows the group as operators change it. With one topic it does not bring a deleted one back.
     const expected = this.hasManyTopics
-      ? { ...settings, topics: [topic].flat(), firstJoinedAtMs: BigInt(this.firstJoinedAt?.getTime() ?? 0) }
-      : { ...(this.hasJoined ? { mustExist: true } : settings), topic: topic as string };
+      ? { ...settings, ...topics, firstJoinedAtMs: BigInt(this.firstJoinedAt?.getTime() ?? 0) }
+      : { ...(this.hasJoined ? { mustExist: true } : settings), ...topics };
     const start = positionToProto(this.hasJoined && !this.hasManyTopics ? began : from);
     const request = { start, group, member, shards, maxMessages: this.prefetch, keepsSequence: true, wantsRuns: true };
     return encode(PullRequestSchema, { ...request, ...demandOf(this.worker), ...expected, memberId: this.memberId });

@@ -4,6 +4,14 @@ import * as v1 from "../../../src/client/v1/index.js";
 import { all, backlog, clientOf, failure, gate, quiet, range, SETTLED, setUp } from "../harness.js";
 
 const PRICES = { topic: "quotes", group: "prices" };
+/** On a busy machine, the first tries may time out before the request is stored. */
+async function timeoutOnceStored(request: () => Promise<unknown>) {
+  for (;;) {
+    const error = await failure(request());
+    if (error.code !== "TIMEOUT" || error.storedId) return error;
+  }
+}
+
 const bytes = (text: string) => Buffer.from(text);
 
 it("brings each requester its own reply, from a handler, a batch or a loop, and makes no topic for that", async () => {
@@ -31,7 +39,7 @@ it("says whether a request that timed out is stored, and gives a repeat the late
   const { address, client, stop } = await setUp();
   await client.admin.createTopic({ name: "quotes" });
   const message = { body: "sku-1", idempotencyKey: "quote-1" };
-  const error = await failure(client.request("quotes", message, { timeoutMs: 1500 }));
+  const error = await timeoutOnceStored(() => client.request("quotes", message, { timeoutMs: 300 }));
   const [stored] = await all(client.read({ topic: "quotes" }));
   expect(error).toMatchObject({ code: "TIMEOUT", storedId: stored!.id, outcomeUnknown: true });
   expect(stored!.replyBy).toBeInstanceOf(Date);
@@ -72,7 +80,7 @@ it("serves plain stubs, refuses what is no request, and bounds the requests that
   const { id, reply } = await stub.request({ topic: "quotes", message: { body: bytes("sku-1") } });
   expect([reply!.id, Buffer.from(reply!.body).toString()]).toEqual([id, "9.99"]);
   await responder.close();
-  const late = await failure(stub.request({ topic: "quotes", message: {}, timeoutMs: 1000n }));
+  const late = await timeoutOnceStored(() => stub.request({ topic: "quotes", message: {}, timeoutMs: 300n }));
   expect(late).toMatchObject({ code: "TIMEOUT", storedId: expect.stringMatching(/^\w{24}$/) });
 
   const plain = await producer.send("quotes", {});
@@ -91,7 +99,7 @@ it("serves plain stubs, refuses what is no request, and bounds the requests that
     "LIMIT_EXCEEDED",
   ]);
 
-  const large = { topic: "large", message: { body: Buffer.alloc(4_000_000) } };
+  const large = { topic: "large", message: { body: Buffer.alloc(4_000_000) }, timeoutMs: 600_000n };
   const calls = range(9).map(() => failure(stub.request(large)));
   expect(await Promise.race(calls)).toMatchObject({ code: "BROKER_BUSY", outcomeUnknown: false });
   client.consume(PRICES, (message) => message.reply({}));
