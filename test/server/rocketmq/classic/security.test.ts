@@ -8,6 +8,7 @@ import { INSTALL_TIMEOUT_MS } from "../driver.js";
 import { EXPECTED } from "./expected.js";
 import { accessKeyOf, needsOf, PATIENT, Program, TITLES } from "./programs.js";
 
+const NO_PERMISSION = 16;
 /** Between them they sign most kinds of request. */
 const SCENARIOS = ["fields", "sendModes", "deadLetter", "orderly", "requestReply"];
 const JAVA_SCENARIOS = [...SCENARIOS, "lookup", "wrongSecret"];
@@ -49,7 +50,7 @@ describeWith(["openssl", ...RUNS.flatMap(({ client }) => needsOf(client))], "wit
   });
 
   for (const { client, tls, scenarios } of RUNS) {
-    const expected: Record<string, unknown> = { ...EXPECTED[client], wrongSecret: { refused: true, stored: 0 } };
+    const expected: Record<string, unknown> = { ...EXPECTED[client], wrongSecret: NO_PERMISSION };
     it.each(scenarios)(`${TITLES[client]}${tls ? ", over TLS" : ""}: %s`, PATIENT, async (scenario) => {
       expect((await programs.get(client)!.outcome(scenario)).saw).toEqual(expected[scenario]);
     });

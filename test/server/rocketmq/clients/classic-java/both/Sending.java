@@ -9,6 +9,7 @@ import java.util.concurrent.CompletableFuture;
 import org.apache.rocketmq.client.producer.*;
 import org.apache.rocketmq.client.utils.MessageUtil;
 import org.apache.rocketmq.common.message.*;
+import org.apache.rocketmq.tools.admin.DefaultMQAdminExt;
 
 /** Scenarios about producers, and about finding what they sent. */
 @SuppressWarnings("deprecation")
@@ -209,12 +210,10 @@ final class Sending {
   }
 
   static Object wrongSecret(String topic) throws Exception {
-    MessageQueue queue = Clients.createTopic(topic, 1).get(0);
     if (Clients.SIGNER == null) return "unsigned";
-    DefaultMQProducer producer = Clients.configure(new DefaultMQProducer(topic, Clients.signer("wrong-secret")));
-    producer.setInstanceName(topic);
-    producer.start();
-    boolean isRefused = Clients.codeOf(() -> producer.send(Clients.message(topic, "forged"))) != 0;
-    return Map.of("refused", isRefused, "stored", Clients.producer.maxOffset(queue));
+    DefaultMQAdminExt stranger = Clients.configure(new DefaultMQAdminExt(Clients.signer("wrong-secret"), Clients.TIMEOUT_MS));
+    stranger.setInstanceName(topic);
+    stranger.start();
+    return Clients.codeOf(() -> stranger.examineTopicRouteInfo(topic));
   }
 }
