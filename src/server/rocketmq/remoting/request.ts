@@ -5,6 +5,7 @@ import type { Names } from "./names.js";
 import type { Peer } from "./peer.js";
 import type { Command, Fields } from "./wire/command.js";
 
+const GO_VERSION = 317;
 const INTEGER = /^-?\d{1,19}$/;
 const CLIENT_HINT = "Use one of RocketMQ's clients.";
 
@@ -74,6 +75,10 @@ export class Request {
   clientNamer(): (name: string) => string {
     const { names, namespace } = this;
     return (name) => names.clientNameOf(namespace, name);
+  }
+
+  get isFromGo(): boolean {
+    return this.version === GO_VERSION;
   }
 
   /** The namespace that a 5.x client sends beside its names. Others write theirs into each name. */

@@ -15,7 +15,6 @@ import { checkedFilter, type Subscription } from "./subscription.js";
 
 /** Clients wait 3 s for these answers, and some close the connection after a timeout. */
 const ANSWER_MS = 1500;
-const GO_VERSION = 317;
 const STARTS: ReadonlyMap<unknown, StartKind> = new Map([
   ["CONSUME_FROM_FIRST_OFFSET", "first"],
   ["CONSUME_FROM_TIMESTAMP", "time"],
@@ -54,7 +53,7 @@ export class Membership {
       return { body: jsonBody({ consumerIdList: known }) };
     } catch (caught) {
       // After an error Java keeps its queues, but Go drops them.
-      if (request.version === GO_VERSION) return SILENCE;
+      if (request.isFromGo) return SILENCE;
       throw caught;
     }
   }

@@ -75,9 +75,9 @@ export class Replies {
     const { api, closed, logger } = this.context;
     const { principal, peer } = request;
     const properties = propertiesOf(send);
-    const timeoutMs = BigInt(
-      Math.min(wholeNumber(PROPERTY.replyWithinMs, properties.get(PROPERTY.replyWithinMs)), LIMITS.requestTimeoutMs),
-    );
+    const ttl = wholeNumber(PROPERTY.replyWithinMs, properties.get(PROPERTY.replyWithinMs));
+    // Go gives its wait in seconds, rounded down.
+    const timeoutMs = BigInt(Math.min(request.isFromGo ? (ttl + 1) * 1000 : ttl, LIMITS.requestTimeoutMs));
     const message = toMessage(request, send);
     const asked = create(RequestRequestSchema, { topic: request.topicOf(send.topic), message, timeoutMs });
     return new Promise((answer, fail) => {
