@@ -51,11 +51,9 @@ function addTopic(page: Exposition, shard: Labels, { topic, counts, status }: To
   page.gauge("gantry_topic_bytes", "Their size.", at, stored("bytes"));
   page.gauge("gantry_delayed_messages", "Delayed messages that are not due yet.", at, status.delayed);
   page.counter("gantry_delayed_cancelled_total", "Delayed messages that were cancelled.", at, counts.cancelled);
-  if (counts.waitingRequests + counts.replies + counts.requestTimeouts > 0) {
-    page.gauge("gantry_requests_waiting", "Requests whose senders wait for a reply.", at, counts.waitingRequests);
-    page.counter("gantry_replies_total", "Replies stored.", at, counts.replies);
-    page.counter("gantry_request_timeouts_total", "Requests with no reply in time.", at, counts.requestTimeouts);
-  }
+  page.gauge("gantry_requests_waiting", "Requests whose senders wait for a reply.", at, counts.waitingRequests);
+  page.counter("gantry_replies_total", "Replies stored.", at, counts.replies);
+  page.counter("gantry_request_timeouts_total", "Requests with no reply in time.", at, counts.requestTimeouts);
   page.gauge("gantry_half_messages", "Transactions with no outcome yet.", at, status.undecided);
   const steps = { prepared: counts.prepared, committed: counts.committed, rolled_back: counts.rolledBack };
   for (const [step, count] of Object.entries(steps)) {

@@ -101,7 +101,7 @@ test("the SDK reads the same messages from either form, whoever encoded it and i
   const property = fc.property(deliveries, form, fc.boolean(), fc.boolean(), (sent, encode, again, backwards) => {
     const responses = encode(sent.delivery);
     const { member, slices, rest } = splitPullResponse(again ? reencoded(responses) : joinParts(responses[0]!));
-    const owner = { handle: member, shard: sent.shard, topic: "t" } as ShardMember;
+    const owner = { handle: member, shard: sent.shard, topic: "t", keyPrefix: "" } as ShardMember;
     const places = slices
       .map((slice) => new LeasedRun(owner, slice, Order.KEY, 0))
       .flatMap((run) => Array.from({ length: run.slice.count }, (_, index) => ({ run, index })))
