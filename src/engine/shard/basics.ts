@@ -39,6 +39,9 @@ export function createBasics(options: BasicsOptions): Basics {
       scan: log.scan.bind(log),
       mayHave: log.mayHave.bind(log),
       readOnward: log.readOnward.bind(log),
+      get hasUnindexedDamage(): boolean {
+        return log.hasUnindexedDamage;
+      },
       // Damage that another replica may repair stops the journal, and must not be reported as a loss.
       read: async (refs: readonly RecordRef[]) => {
         const records = await log.read(refs);

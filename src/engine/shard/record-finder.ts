@@ -162,7 +162,7 @@ export function runsIn(hits: readonly Hit[], topic: TopicState, queue: number, u
 }
 
 export class RecordFinder {
-  private readonly store: Pick<LogStore, "scan" | "mayHave" | "read" | "readOnward">;
+  private readonly store: Pick<LogStore, "scan" | "mayHave" | "read" | "readOnward" | "hasUnindexedDamage">;
 
   /** The time that a stored one counts as. The two differ only after the clock has stepped back. */
   private readonly credited: (storedAtMs: number) => number;
@@ -174,6 +174,11 @@ export class RecordFinder {
 
   scan(term: Term, from: Rank, limit: number, throughMajor?: number): Promise<IndexEntry[]> {
     return this.store.scan(term, from, limit, throughMajor);
+  }
+
+  /** The Index was rebuilt from a damaged log, and does not know what it lacks. */
+  get isIncomplete(): boolean {
+    return this.store.hasUnindexedDamage;
   }
 
   mayHave(term: Term, fromMajor: number): boolean {

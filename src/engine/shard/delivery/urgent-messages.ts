@@ -47,6 +47,8 @@ export async function readUrgent(reader: RecordFinder, topic: TopicState, read: 
       const key = keysFrom === undefined || !run.hasKeys ? "" : orderKeyOf(stored);
       const isNewKey = key !== "" && keys.size < keys.add(key).size;
       if (offset < from || options[offset - run.firstOffset]!.priority !== priority) continue;
+      // An earlier message of its key may be in the damage, so it waits for the scan.
+      if (key !== "" && reader.isIncomplete) continue;
       found.push(isNewKey ? follow(run, stored, key) : { stored, isFirstOfKey: false });
       if (found.length === limit) return { messages: await Promise.all(found), next: offset + 1 };
     }

@@ -154,14 +154,17 @@ class Simulation {
   private send(): void {
     const keys = this.pick([["hot"], ["hot", "warm", ""], [""], Array.from({ length: 40 }, (_, index) => `k${index}`)]);
     const count = this.chance(0.002) ? 1300 : this.pick([1, 1, 3, 10, 30]);
+    // Some seeds have none, so that the model holds all their first deliveries to offset order.
+    const hasUrgent = this.sent.length !== 2 && this.chance(0.3);
     const messages = Array.from({ length: count }, () => {
       const orderKey = this.pick(keys);
       const queue = orderKey ? queueOfKey(orderKey, this.sent.length) : this.below(this.sent.length);
       const offset = this.sent[queue]!.length;
-      const sent = { queue, offset, orderKey, tag: this.pick(["a", "b"]), body: `${queue}/${offset}` };
+      const priority = hasUrgent && this.chance(0.2) ? this.pick([1, 9]) : 0;
+      const sent = { queue, offset, orderKey, priority, tag: this.pick(["a", "b"]), body: `${queue}/${offset}` };
       this.sent[queue]!.push(sent);
       for (const model of this.all) model.add(sent, true);
-      return { body: sent.body, tag: sent.tag, ...(orderKey ? { orderKey } : { queue }) };
+      return { body: sent.body, tag: sent.tag, priority, ...(orderKey ? { orderKey } : { queue }) };
     });
     this.watch(this.harness.send(this.ref.topic, messages));
   }
