@@ -1,5 +1,7 @@
 import type { Clock, Timer } from "../../common/util/clock.js";
 
+const SLICE_MS = 5;
+
 /** Runs a shard's background work. A failure stops the shard, since there is no caller to report it to. */
 export class Background {
   private readonly tasks: Set<Promise<void>> = new Set();
@@ -46,6 +48,19 @@ export class Background {
   /** Lets pending I/O be handled, between slices of long work. */
   yieldTurn(): Promise<void> {
     return new Promise((resolve) => this.clock.after(0, resolve));
+  }
+
+  /**
+   * For a long loop whose awaits may all be answered from memory, and then give no other work a turn. Await the result
+   * after each step: it yields once the loop has run for a slice.
+   */
+  slicer(): () => Promise<void> {
+    let sinceMs = this.clock.monotonicMs();
+    return async (): Promise<void> => {
+      if (this.clock.monotonicMs() - sinceMs < SLICE_MS) return;
+      await this.yieldTurn();
+      sinceMs = this.clock.monotonicMs();
+    };
   }
 
   stop(): void {

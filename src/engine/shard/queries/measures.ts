@@ -44,12 +44,14 @@ export async function measureShard(deps: Needs<"counters" | "clock"> & GroupStat
     .slice(0, MEASURED_MAX)
     .map((topic) => ({ topic: topic.name, counts: counters.ofTopic(topic), status: describeTopic(state, topic) }));
   const groups: GroupMeasures[] = [];
+  const endSlice = deps.background.slicer();
   for (const group of [...state.groups.byId.values()].slice(0, MEASURED_MAX)) {
     const topic = state.topics.byId.get(group.topicId);
     if (!topic) continue;
     const status = await describeGroup(deps, { topic, group });
     const limits = topic.definition.queueShards[0] === state.shard ? group.settings : undefined;
     groups.push({ topic: topic.name, group: group.settings.name, counts: counters.ofGroup(group), status, limits });
+    await endSlice();
   }
   const undecided = [...state.transactions.all()];
   const nowMs = deps.clock.wallMs();

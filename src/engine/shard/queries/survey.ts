@@ -18,7 +18,6 @@ const GROUPS_PER_PAGE = 500;
 const TOPICS_PER_PAGE = 1000;
 /** A page of groups ends after this long, full or not. */
 const PAGE_MS = 200;
-const TURN_MS = 5;
 /** A token is one of these, and then the last id that was reported. */
 const TOPICS = "t";
 const GROUPS = "g";
@@ -70,16 +69,13 @@ async function surveyGroups(deps: GroupStatusDeps, last: string): Promise<ShardS
   const ids = idsAfter(state.groups.byId, last, GROUPS_PER_PAGE);
   const page = create(ShardSurveySchema, { nextPageToken: ids.length === GROUPS_PER_PAGE ? GROUPS + ids.at(-1)! : "" });
   const startedMs = clock.monotonicMs();
-  let turnMs = startedMs;
+  const endSlice = background.slicer();
   for (const id of ids) {
     const group = state.groups.byId.get(id);
     const topic = group && state.topics.byId.get(group.topicId);
     if (topic) page.groups.push(digestOf(id, await describeGroup(deps, { topic, group })));
-    const nowMs = clock.monotonicMs();
-    if (nowMs - startedMs > PAGE_MS) return { ...page, nextPageToken: GROUPS + id };
-    if (nowMs - turnMs < TURN_MS) continue;
-    await background.yieldTurn();
-    turnMs = clock.monotonicMs();
+    if (clock.monotonicMs() - startedMs > PAGE_MS) return { ...page, nextPageToken: GROUPS + id };
+    await endSlice();
   }
   return page;
 }

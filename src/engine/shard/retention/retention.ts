@@ -52,7 +52,11 @@ export class Retention {
   async round(): Promise<void> {
     this.heldSizes.beginRound();
     enforceIdleLimits(this.deps);
-    for (const topic of [...this.deps.state.topics.byId.values()]) await this.trim(topic);
+    const endSlice = this.deps.background.slicer();
+    for (const topic of [...this.deps.state.topics.byId.values()]) {
+      await this.trim(topic);
+      await endSlice();
+    }
   }
 
   /** Returns how many messages it removed. */
