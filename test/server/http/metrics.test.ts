@@ -60,6 +60,7 @@ it("counts what happened", () => {
     [`gantry_group_dead_lettered_total{${topic},group="billing"}`]: 1,
     [`gantry_group_dead_letters{${topic},group="billing"}`]: 1,
     [`gantry_group_members{${topic},group="billing"}`]: 1,
+    [`gantry_group_stalled_queues{${topic},group="billing"}`]: 0,
     [`gantry_group_backlog_messages{${topic},group="billing",state="ready"}`]: 0,
     [`gantry_group_backlog_messages{${topic},group="audit",state="ready"}`]: 4,
     'gantry_send_duration_seconds_count{shard="0"}': 7,
