@@ -23,10 +23,7 @@ export class FieldWriter {
   }
 
   uint(field: number, value: number): void {
-    if (value !== 0) this.uintItem(field, value);
-  }
-
-  uintItem(field: number, value: number): void {
+    if (value === 0) return;
     this.tag(field, VARINT, 0);
     this.at = writeVarint(this.bytes, this.at, value);
   }
