@@ -16,7 +16,7 @@ export function logIfUnexpected(caught: unknown, logger: Logger): void {
 }
 
 /** Whether the failure is likely to end with a failover. */
-export function isLeaderless({ code }: GantryError): boolean {
+function isLeaderless({ code }: GantryError): boolean {
   return code === "UNAVAILABLE" || code === "NOT_LEADER";
 }
 

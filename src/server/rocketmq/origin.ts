@@ -124,14 +124,11 @@ export class OriginFields {
 
 const found = new OriginFields();
 
-/** Reads `bytes[start, end)`. Undefined for a message that came through neither of RocketMQ's protocols. */
-export function readOrigin(bytes: Buffer, start: number, end: number): Origin | undefined {
-  if (!found.scan(bytes, start, end)) return undefined;
+/** Undefined for a message that came through neither of RocketMQ's protocols. */
+export function originOf({ origin }: { readonly origin: Uint8Array }): Origin | undefined {
+  const bytes = asBuffer(origin);
+  if (!found.scan(bytes, 0, bytes.length)) return undefined;
   const { messageId, bornHost, traceContext, bornAtMs, flag } = found;
   const trace = traceContext.end > 0 ? traceContext.textIn(bytes) : undefined;
   return { messageId: messageId.textIn(bytes), bornHost: bornHost.textIn(bytes), traceContext: trace, bornAtMs, flag };
-}
-
-export function originOf({ origin }: { readonly origin: Uint8Array }): Origin | undefined {
-  return readOrigin(asBuffer(origin), 0, origin.length);
 }

@@ -11,7 +11,7 @@ import type { Namespaces } from "../namespaces.js";
 /** Every front goes by one name, so that a queue keeps its name whichever front a client uses. */
 export const BROKER_NAME = "gantry";
 export const CLUSTER_NAME = "DefaultCluster";
-export const REPLY_TOPIC = `${CLUSTER_NAME}_REPLY_TOPIC`;
+export const REPLY_TOPIC: string = `${CLUSTER_NAME}_REPLY_TOPIC`;
 export const RETRY_PREFIX = "%RETRY%";
 export const DEAD_LETTER_PREFIX = "%DLQ%";
 

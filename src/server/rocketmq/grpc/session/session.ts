@@ -13,7 +13,8 @@ import type { Clock } from "../../../../common/util/clock.js";
 import { GantryError } from "../../../../common/model/errors.js";
 import { LIMITS } from "../../../../common/model/limits.js";
 import type { GatewayCaller } from "./caller.js";
-import { CheckBackStream, type TelemetryStream } from "../producer/check-back-stream.js";
+import { CheckBackStream } from "../../check-back-stream.js";
+import { telemetryChecker, type TelemetryStream } from "../producer/telemetry-checker.js";
 import type { ClientTopic } from "../../namespaces.js";
 import { Refusal } from "../status.js";
 import { toMs } from "../time.js";
@@ -96,7 +97,7 @@ export class Session {
       const topic = caller.topicOf({ name, resourceNamespace });
       if (this.checkBacks.has(topic) || this.checkBacks.size >= TOPICS_MAX) return;
       const names = { own: topic, client: { name, resourceNamespace } };
-      responses = new CheckBackStream(stream, names, (id: string): void => this.countCheckBack(caller.principal, id));
+      responses = new CheckBackStream(telemetryChecker(stream, names, (id) => this.countCheckBack(caller.principal, id)));
       this.checkBacks.set(topic, responses);
       responses.onClose((): void => void this.checkBacks.delete(topic));
       const request = create(CheckTransactionsRequestSchema, {

@@ -4,7 +4,7 @@ import type { Logger } from "../../../../common/util/logger.js";
 import { decode } from "../../../../common/rpc/codec.js";
 import type { CallInfo, DuplexStream } from "../../../../common/rpc/server/server-stream.js";
 import type { GatewayCaller } from "./caller.js";
-import { TELEMETRY_BUFFER_BYTES } from "../producer/check-back-stream.js";
+import { TELEMETRY_BUFFER_BYTES } from "../producer/telemetry-checker.js";
 import type { Session } from "./session.js";
 import type { Sessions } from "./sessions.js";
 import { answerSettings } from "./settings.js";

@@ -32,10 +32,6 @@ export function hostOf(address: string, port: number, fallback: string = ANY_ADD
 }
 
 /** Clients treat a physical offset as opaque, so it holds the real queue (16 bits) and offset (48). */
-export function physicalOffsetOf(queue: number, offset: number): bigint {
-  return (BigInt(queue) << OFFSET_BITS) | BigInt(offset);
-}
-
 export function placeOfPhysicalOffset(physicalOffset: bigint): { queue: number; offset: number } {
   const bits = BigInt.asUintN(64, physicalOffset);
   return { queue: Number(bits >> OFFSET_BITS), offset: Number(BigInt.asUintN(Number(OFFSET_BITS), bits)) };

@@ -1,15 +1,11 @@
 /** Asks a connection's producers about their groups' undecided transactions. */
 import { create } from "@bufbuild/protobuf";
-import {
-  CheckTransactionsRequestSchema,
-  CheckTransactionsResponseSchema,
-} from "../../../../../gen/gantry/v1/producer_pb.js";
-import type { ResponseStream } from "../../../../cluster/routing/response-stream.js";
-import { type EncodedResponse, joinParts } from "../../../../common/model/encoding/wire.js";
+import { CheckTransactionsRequestSchema } from "../../../../../gen/gantry/v1/producer_pb.js";
 import { GantryError } from "../../../../common/model/errors.js";
 import { randomId } from "../../../../common/model/ids.js";
-import { decode } from "../../../../common/rpc/codec.js";
+import { LIMITS } from "../../../../common/model/limits.js";
 import type { ProducerApi } from "../../../api/producer/producer-api.js";
+import { CheckBackStream, type Checker } from "../../check-back-stream.js";
 import { originOf } from "../../origin.js";
 import { offsetIdOf } from "../messages/hosts.js";
 import { formatProperties, PROPERTY } from "../messages/properties.js";
@@ -19,34 +15,19 @@ import type { Peer } from "../peer.js";
 import type { Request } from "../request.js";
 import { CLIENT_REQUEST, SYS_FLAG } from "../wire/codes.js";
 
-/** For one connection. */
-const GROUPS_MAX = 1024;
+export const GROUPS_PER_CONNECTION_MAX = 1024;
+/** What a connection may have, however many the others have. */
+const ASSURED_GROUPS = 8;
 
-/** One group's check-backs, as requests on a connection. Ending it leaves the connection open. */
-class CheckBackStream implements ResponseStream {
-  closed: boolean = false;
-  private readonly closeListeners: ((cause: "ended") => void)[] = [];
-
-  constructor(
-    private readonly peer: Peer,
-    /** The client finds its producer by this name. */
-    private readonly clientGroup: string,
-    private readonly clientNameOf: (topic: string) => string,
-  ) {}
-
-  hasRoom(): boolean {
-    return !this.closed && this.peer.hasRoom();
-  }
-
-  write(response: EncodedResponse): void {
-    const { transaction, message } = decode(CheckTransactionsResponseSchema, joinParts(response));
-    if (!transaction || !message) return;
-    const { storeHost } = this.peer;
-    const topic = this.clientNameOf(transaction.topic);
+/** The client finds its producer by `clientGroup`. */
+function checkerOf(peer: Peer, clientGroup: string, clientNameOf: (topic: string) => string): Checker {
+  const ask: Checker["ask"] = (transaction, message) => {
+    const { storeHost } = peer;
+    const topic = clientNameOf(transaction.topic);
     const records = new RecordWriter(storeHost);
     const properties = formatProperties([
       [PROPERTY.half, "true"],
-      [PROPERTY.producerGroup, this.clientGroup],
+      [PROPERTY.producerGroup, clientGroup],
       // The Go client loses the request's own field.
       [PROPERTY.transactionId, transaction.id],
       [PROPERTY.checks, String(transaction.checks)],
@@ -60,21 +41,9 @@ class CheckBackStream implements ResponseStream {
       commitLogOffset: 0,
       tranStateTableOffset: 0,
     };
-    this.peer.notify(CLIENT_REQUEST.checkTransaction, { fields, body: records.finish() });
-  }
-
-  end(): void {
-    this.closed = true;
-    for (const listener of this.closeListeners.splice(0)) listener("ended");
-  }
-
-  /** Shards look for room again by themselves. */
-  onRoom(): void {}
-
-  onClose(listener: (cause: "ended") => void): void {
-    if (this.closed) listener("ended");
-    else this.closeListeners.push(listener);
-  }
+    peer.notify(CLIENT_REQUEST.checkTransaction, { fields, body: records.finish() });
+  };
+  return { hasRoom: () => peer.hasRoom(), ask };
 }
 
 /** The producer groups of one connection. */
@@ -87,6 +56,8 @@ export class ProducerGroups {
   constructor(
     private readonly api: ProducerApi,
     private readonly peer: Peer,
+    /** Shared by the port's connections. */
+    private readonly port: { streams: number },
   ) {
     this.producer = nameOfClient(`${peer.remote.text}-${randomId()}`);
     peer.onClose(() => {
@@ -99,10 +70,14 @@ export class ProducerGroups {
     let stream: CheckBackStream | undefined;
     try {
       const group = request.groupOf(clientGroup);
-      if (this.streams.has(clientGroup) || this.streams.size >= GROUPS_MAX || this.peer.closed) return;
-      stream = new CheckBackStream(this.peer, clientGroup, request.clientNamer());
+      if (this.streams.has(clientGroup) || !this.hasRoom()) return;
+      stream = new CheckBackStream(checkerOf(this.peer, clientGroup, request.clientNamer()));
       this.streams.set(clientGroup, stream);
-      stream.onClose(() => this.streams.delete(clientGroup));
+      this.port.streams++;
+      stream.onClose(() => {
+        this.streams.delete(clientGroup);
+        this.port.streams--;
+      });
       const wanted = create(CheckTransactionsRequestSchema, { group, producer: this.producer, answersUnknown: true });
       this.api.checkTransactions(request.principal, wanted, stream);
     } catch (caught) {
@@ -114,5 +89,11 @@ export class ProducerGroups {
 
   leave(clientGroup: string): void {
     this.streams.get(clientGroup)?.end();
+  }
+
+  private hasRoom(): boolean {
+    const { size } = this.streams;
+    if (this.peer.closed || size >= GROUPS_PER_CONNECTION_MAX) return false;
+    return size < ASSURED_GROUPS || this.port.streams < LIMITS.calls;
   }
 }

@@ -12,7 +12,7 @@ import type { Peer } from "../peer.js";
 import type { Request } from "../request.js";
 import type { Answer, FrontContext } from "../service.js";
 import { SYS_FLAG } from "../wire/codes.js";
-import { ProducerGroups } from "./check-backs.js";
+import { GROUPS_PER_CONNECTION_MAX, ProducerGroups } from "./check-backs.js";
 import { wholeNumber } from "./own-properties.js";
 import { propertiesOf, type SendRequest } from "./send-request.js";
 
@@ -27,6 +27,7 @@ const OUTCOMES: ReadonlyMap<number, Outcome> = new Map([
 
 export class Transactions {
   private readonly groups: WeakMap<Peer, ProducerGroups> = new WeakMap();
+  private readonly counts: { streams: number } = { streams: 0 };
 
   constructor(private readonly context: FrontContext) {}
 
@@ -46,7 +47,8 @@ export class Transactions {
 
   /** A heartbeat does not say which producers have transactions. Any may have to answer for one that has gone. */
   heartbeat(request: Request, producers: unknown): void {
-    for (const producer of Array.isArray(producers) ? (producers as ({ groupName?: unknown } | null)[]) : []) {
+    if (!Array.isArray(producers)) return;
+    for (const producer of producers.slice(0, GROUPS_PER_CONNECTION_MAX) as ({ groupName?: unknown } | null)[]) {
       const name = producer?.groupName;
       if (typeof name === "string" && name !== INNER_GROUP) this.groupsOf(request.peer).join(request, name);
     }
@@ -70,7 +72,7 @@ export class Transactions {
 
   private groupsOf(peer: Peer): ProducerGroups {
     let groups = this.groups.get(peer);
-    if (!groups) this.groups.set(peer, (groups = new ProducerGroups(this.context.api.producer, peer)));
+    if (!groups) this.groups.set(peer, (groups = new ProducerGroups(this.context.api.producer, peer, this.counts)));
     return groups;
   }
 }

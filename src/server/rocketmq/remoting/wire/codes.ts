@@ -71,12 +71,9 @@ export const RESPONSE = {
   notFound: 22,
   badFilter: 23,
   noSubscription: 24,
-  staleSubscription: 25,
   noSuchGroup: 26,
   consumerOffline: 206,
-  tooManyPolls: 209,
   pollTimedOut: 210,
-  flowControl: 215,
   illegalOperation: 604,
 } as const;
 

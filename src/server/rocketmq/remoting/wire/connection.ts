@@ -190,7 +190,7 @@ export class Connection implements Peer {
     if (this.outputBytes >= ROOM_BYTES) this.flush();
   }
 
-  private readonly flush = (): void => {
+  private readonly flush: () => void = (): void => {
     const { socket, output, outputBytes } = this;
     this.output = [];
     this.outputBytes = 0;
@@ -202,7 +202,7 @@ export class Connection implements Peer {
     this.countUnsent();
   };
 
-  private readonly countUnsent = (): void => {
+  private readonly countUnsent: () => void = (): void => {
     if (this.socket.destroyed) return;
     this.owner.responseBytes.change(this.unsent, this.socket.writableLength - this.unsent.bytes);
     this.adjustFlow();

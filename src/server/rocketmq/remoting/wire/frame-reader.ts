@@ -2,7 +2,7 @@ import { LIMITS } from "../../../../common/model/limits.js";
 import { type Command, decodeCommand, NO_BODY, notRemoting, PREFIX_BYTES } from "./command.js";
 
 /** Room for a message's properties, each character of which JSON may spell as six. */
-export const HEADER_BYTES_MAX: number = 8 * LIMITS.propertyBytes;
+const HEADER_BYTES_MAX = 8 * LIMITS.propertyBytes;
 const HEADER_FORMAT_MAX = 1;
 
 export interface FrameSink {
