@@ -94,6 +94,8 @@ it("refuses an empty value from any source, unless the setting's default can do 
     "httpHosts",
     "httpOrigins",
     "rocketmq",
+    "rocketmqRemoting",
+    "rocketmqRemotingAdvertise",
     "segmentSize",
     "shards",
     "cores",

@@ -97,7 +97,9 @@ export class Session {
       const topic = caller.topicOf({ name, resourceNamespace });
       if (this.checkBacks.has(topic) || this.checkBacks.size >= TOPICS_MAX) return;
       const names = { own: topic, client: { name, resourceNamespace } };
-      responses = new CheckBackStream(telemetryChecker(stream, names, (id) => this.countCheckBack(caller.principal, id)));
+      responses = new CheckBackStream(
+        telemetryChecker(stream, names, (id) => this.countCheckBack(caller.principal, id)),
+      );
       this.checkBacks.set(topic, responses);
       responses.onClose((): void => void this.checkBacks.delete(topic));
       const request = create(CheckTransactionsRequestSchema, {

@@ -8,7 +8,6 @@ export const PROPERTY = {
   keys: "KEYS",
   id: "UNIQ_KEY",
   orderKey: "__SHARDINGKEY",
-  goOrderKey: "SHARDING_KEY",
   delayLevel: "DELAY",
   delaySeconds: "TIMER_DELAY_SEC",
   delayMs: "TIMER_DELAY_MS",
