@@ -251,6 +251,15 @@ describe("prepareAll", () => {
     }
   });
 
+  it("has its delayed messages cancelled by lookup key as soon as it is committed", async () => {
+    const [orders, timeouts] = (await newTopics(2)) as [string, string];
+    for (const messages of [orderOf(orders, timeouts), orderOf(orders, timeouts).reverse()]) {
+      await (await checkout.prepareAll(messages)).commit();
+      expect(await producer.cancelDelayed(timeouts, { lookupKey: "order-17" })).toBe(3);
+      expect(await delayedIn(timeouts)).toBe(0);
+    }
+  });
+
   it("may begin with a delayed message, which keeps its id and is timed from the commit", async () => {
     const [orders, timeouts] = (await newTopics(2)) as [string, string];
     const transaction = await checkout.prepareAll(orderOf(orders, timeouts).reverse());
