@@ -7,6 +7,7 @@ import { WORKLOADS } from "../crash/workloads.js";
 import { EtcdCluster } from "../../support/etcd-cluster.js";
 import { freePort, GANTRY_COMMAND, makeTemporaryDirectory, runGantry } from "../../support/gantry-process.js";
 import { describeWith } from "../../support/outside-programs.js";
+import { plainClient } from "../../support/plain-client.js";
 import { RELEASE_COMMAND, releaseSdk } from "../../support/release.js";
 
 const runRelease = (...args: string[]) => runGantry(args, { command: RELEASE_COMMAND });
@@ -41,6 +42,11 @@ it("upgrades the name server first, under the release's SDK, and then keeps the 
 
   for (const node of [cluster.nameServer, a, b]) await restart(trial, node);
   expect((await cluster.run("cluster status")).stdout).toContain("version 1. It rises once these are upgraded: c.");
+  const early = { code: "FORMAT_UNSUPPORTED" };
+  const limited = { topic: "paced", name: "partner", rateLimit: 5 };
+  await expect(cluster.client.admin.createGroup(limited)).rejects.toMatchObject(early);
+  const stub = plainClient(a.address);
+  await expect(stub.consumer.defer({ delayMs: 1n }).finally(() => stub.close())).rejects.toMatchObject(early);
   expect((await cluster.run("send urgent x --priority 9")).stderr).toContain("not fully upgraded");
   // The release must be able to follow, and to take over from, leaders that run today's code.
   await a.kill();
