@@ -8,7 +8,7 @@ import type { EventInit } from "../state/records/records.js";
 import type { TopicState } from "../state/topics.js";
 import { groupNotFound, topicNotFound } from "../../common/model/names.js";
 import type { GroupRef } from "../../common/model/shard-api.js";
-import type { Dispatcher } from "./delivery/dispatcher.js";
+import type { DispatchView } from "./delivery/dispatch/dispatch-view.js";
 import { KeyCounts } from "./queries/key-counts.js";
 import type { Needs } from "./parts.js";
 import { ownQueues, resolvePosition } from "./delivery/positions.js";
@@ -22,7 +22,7 @@ export interface OpenGroup {
 export interface DefinitionListener {
   groupChanged(group: GroupState, movedQueues: readonly number[]): void;
   groupDropped(group: GroupState): void;
-  dispatcherOf(subscription: Subscription): Pick<Dispatcher, "view"> | undefined;
+  dispatcherOf(subscription: Subscription): { readonly view: DispatchView } | undefined;
 }
 
 /** The queues that the topic had when the group was created or the seek was made. Later queues hold only later messages. */

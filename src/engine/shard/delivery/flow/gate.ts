@@ -133,7 +133,7 @@ export class Gate {
   }
 
   private usage(): Usage {
-    const { state, clock } = this.deps;
+    const { state, clock, journal } = this.deps;
     const usage = create(UsageSchema, { shard: state.shard, stamp: nextStamp(this.deps) });
     for (const { view } of this.spenders) {
       for (const member of view.members) {
@@ -141,7 +141,8 @@ export class Gate {
         if (member.leases.size > 0 || member.awaitsPermit) usage.members.push(member.describeLoad());
       }
     }
-    if (clock.monotonicMs() < this.unsureUntilMs) usage.inFlight = Infinity;
+    // Leases end with their leader, and their handlers do not.
+    if (journal.stopped || clock.monotonicMs() < this.unsureUntilMs) usage.inFlight = Infinity;
     return usage;
   }
 
@@ -156,7 +157,7 @@ export class Gate {
 
   private report(): void {
     const { topic, group } = this.open;
-    if (this.isReporting || !isLimited(group.settings)) return;
+    if (this.isReporting || this.deps.journal.stopped || !isLimited(group.settings)) return;
     const usage = this.usage();
     if (!this.noteTold(usage)) return;
     this.isReporting = true;
