@@ -57,7 +57,12 @@ export function startOffsetCalls(deps: OffsetDeps): OffsetCalls {
   const locks = new LockKeeper(deps);
   const lists = new ClientLists(deps);
   const sweep = (): void => [delivery.cursors, locks, lists].forEach((part) => part.sweep());
-  deps.background.repeat(SWEEP_INTERVAL_MS, () => Promise.resolve(sweep()));
+  let isSweeping = false;
+  const startSweeping = (): void => {
+    if (!isSweeping) deps.background.repeat(SWEEP_INTERVAL_MS, () => Promise.resolve(sweep()));
+    isSweeping = true;
+  };
+  if (deps.state.locks.size > 0) startSweeping();
 
   const calls: { readonly [Name in keyof Methods]: Call<Methods[Name]> } = {
     // A whole message needs no copy by `create`.
@@ -77,6 +82,7 @@ export function startOffsetCalls(deps: OffsetDeps): OffsetCalls {
     announce: ({ topic }, request) => lists.announce(topic, request),
   };
   return async (method, subject, request) => {
+    startSweeping();
     const response = await (calls[method.localName as keyof Methods] as Call<DescMethod>)(subject, request);
     return create<DescMessage>(method.output, response) as MessageShape<typeof method.output>;
   };

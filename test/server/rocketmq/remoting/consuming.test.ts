@@ -1,7 +1,12 @@
-import { afterAll, beforeAll, beforeEach, describe, expect, it } from "vitest";
+import { rm } from "node:fs/promises";
+import { join } from "node:path";
+import { afterAll, beforeAll, beforeEach, describe, expect, it, onTestFinished } from "vitest";
 import { type Client, connect, type OutgoingMessage } from "../../../../src/client/index.js";
+import { LIMITS } from "../../../../src/common/model/limits.js";
 import { type Server, startServer } from "../../../../src/server/server.js";
+import { makeTemporaryDirectory } from "../../../support/gantry-process.js";
 import { jsonOf } from "../../../support/remoting-client.js";
+import { Clients, writeClusterKey } from "../../security/harness.js";
 import { bodiesOf, ClassicConsumer, type ConsumerOptions, eventually } from "./consumer.js";
 
 let server: Server;
@@ -470,4 +475,57 @@ describe("pop", () => {
     expect(bodiesOf((await consumer.pop()).records)).toEqual(["left"]);
     expect((await consumer.settlePopped(200_051, kept!)).code).toBe(0);
   });
+});
+
+describe("a server with access keys", () => {
+  it("keeps locks and unseen seeks through a restart, and serves only the groups that a key may consume", async () => {
+    const folder = await makeTemporaryDirectory();
+    onTestFinished(() => rm(folder, { recursive: true, force: true }));
+    const options = {
+      rocketmqRemoting: "127.0.0.1:0",
+      data: join(folder, "data"),
+      clusterKey: await writeClusterKey(folder),
+    };
+    let own = await startServer(options);
+    onTestFinished(() => own.close());
+    const clients = new Clients(own.address);
+    const { admin, access } = clients.root;
+    await admin.createTopic({ name: topic, queues: 1 });
+    await access.createPrincipal({ name: "app", rules: [{ right: "consume", topic, group: "g" }] });
+    const accessKey = await access.createAccessKey({ principal: "app" });
+    await clients.root.producer().send(topic, { body: "a" });
+    const open = (more: ConsumerOptions = {}) =>
+      ClassicConsumer.start(own.rocketmqRemoting!, topic, { accessKey, ...more });
+
+    const stranger = await open({ group: "other" });
+    expect([(await stranger.pull(0)).code, (await stranger.commit(1)).code, (await stranger.pop()).code]).toEqual([
+      16, 16, 16,
+    ]);
+    expect(await stranger.lock([0])).toEqual([]);
+    const consumer = await open();
+    expect([await consumer.lock([0]), (await consumer.pull(0)).bodies]).toEqual([[0], ["a"]]);
+    await consumer.commit(1);
+    await admin.seekGroup({ ...group(), to: "earliest" });
+    await clients.close();
+    await own.close();
+
+    own = await startServer(options);
+    expect(await (await open({ id: "rival" })).lock([0])).toEqual([]);
+    expect(await (await open()).pull(1, { commit: 1 })).toMatchObject({ code: 21, next: 0 });
+  });
+});
+
+it("refuses a consumer past the port's limit, and takes one again when others have left", async () => {
+  const first = await start({ silent: true });
+  const consumerDataSet = Array.from({ length: 2 * LIMITS.offsetMembers + 1 }, (_, index) => ({
+    groupName: `g${index}`,
+  }));
+  expect(await first.client.heartbeat("many", { consumerDataSet })).toMatchObject({
+    code: 2,
+    remark: expect.stringMatching(/limit/),
+  });
+  const second = await start({ silent: true });
+  expect((await second.pull(0)).code).toBe(2);
+  await first.client.close();
+  await eventually(async () => (await second.heartbeat()).code).toBe(0);
 });

@@ -28,7 +28,7 @@ export class Membership {
 
   /** A subscription that is refused does not fail the heartbeat, which also covers the client's other groups. */
   async heartbeat(request: Request, clientId: string, data: JsonObject): Promise<void> {
-    const admissions = objectsIn(data.consumerDataSet).flatMap((consumer): Promise<void>[] => {
+    const admissions = objectsIn(data.consumerDataSet).map(async (consumer): Promise<void> => {
       const group = this.clients.group(request, textIn(consumer, "groupName"));
       group.description = {
         clientId: checkClientId(clientId),
@@ -36,7 +36,7 @@ export class Membership {
         isBroadcast: consumer.messageModel === "BROADCASTING",
         start: STARTS.get(consumer.consumeFromWhere) ?? "last",
       };
-      return this.declare(request, group, objectsIn(consumer.subscriptionDataSet));
+      await Promise.all(this.declare(request, group, objectsIn(consumer.subscriptionDataSet)));
     });
     await within(this.context.clock, ANSWER_MS, Promise.all(admissions));
   }

@@ -1,4 +1,4 @@
-/** Everything that consumes. docs/architecture.md says how offsets and commits map onto Gantry's groups. */
+/** Everything that consumes. See "Consumers that commit offsets" in docs/architecture.md. */
 import { LIMITS } from "../../../../common/model/limits.js";
 import type { FrontContext, Handler, Service } from "../service.js";
 import { REQUEST } from "../wire/codes.js";
