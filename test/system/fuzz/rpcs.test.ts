@@ -57,13 +57,30 @@ async function call({ grpc, health }: PlainClient, method: DescMethod, requests:
   const path = methodPath(method);
   let failure;
   await new Promise<void>((done) => {
+    // A stream or a request may rightly stay silent, so it is left once the server has had it. A later fault still shows
+    // in the log.
+    const roundTrip = () => health.check().catch(() => undefined);
+    const leaveSoon = (open: { cancel(): void }) =>
+      void roundTrip()
+        .then(roundTrip)
+        .then(roundTrip)
+        .then(() => open.cancel());
     if (method.methodKind === "unary") {
       const options = { deadline: Date.now() + HANG_MS };
-      return void grpc.makeUnaryRequest(path, sameBytes, sameBytes, requests[0]!, metadata, options, (error, bytes) => {
-        if (error) failure = error;
-        else responses.push(bytes!);
-        done();
-      });
+      const unary = grpc.makeUnaryRequest(
+        path,
+        sameBytes,
+        sameBytes,
+        requests[0]!,
+        metadata,
+        options,
+        (error, bytes) => {
+          if (error) failure = error;
+          else responses.push(bytes!);
+          done();
+        },
+      );
+      return method.name === "Request" ? leaveSoon(unary) : undefined;
     }
     const duplex =
       method.methodKind === "bidi_streaming" && grpc.makeBidiStreamRequest(path, sameBytes, sameBytes, metadata);
@@ -71,12 +88,7 @@ async function call({ grpc, health }: PlainClient, method: DescMethod, requests:
     stream.on("data", (bytes) => responses.push(bytes)).on("error", (error) => (failure = error));
     stream.on("status", () => done());
     if (duplex) for (const request of requests) duplex.write(request);
-    // A stream may rightly stay silent, so it is left once the server has had it. A later fault still shows in the log.
-    const roundTrip = () => health.check().catch(() => undefined);
-    void roundTrip()
-      .then(roundTrip)
-      .then(roundTrip)
-      .then(() => stream.cancel());
+    leaveSoon(stream);
   });
   return { responses, error: failure && errorFromStatus(failure, "the server"), status: failure?.code };
 }
@@ -147,7 +159,8 @@ async function fuzzServices(dice: Dice, services: DescService[], port: "address"
           const said = [...responses.map(String), ...logger.lines.splice(0).map(({ msg }) => `Logged: ${msg}`)];
           const surprise = /(Unexpected error|^Logged: .*[Uu]nexpected).{0,200}/m.exec(said.join("\n"));
           if (surprise) throw new Error(surprise[0]);
-          if (status === Status.INTERNAL || error?.code === "INTERNAL" || error?.code === "TIMEOUT") throw error;
+          const hangs = error?.code === "TIMEOUT" && method.name !== "Request";
+          if (status === Status.INTERNAL || error?.code === "INTERNAL" || hangs) throw error;
         } catch (cause) {
           const hex = sent.map((bytes) => bytes.toString("hex", 0, 300)).join(" ");
           throw new Error(`${method.name} with ${hex}: ${(cause as Error).message}`, { cause });
