@@ -1,7 +1,7 @@
 /**
- * Reading ahead for consumers that ask for a few messages of one queue at a time. A cursor copies the runs that the
- * reader supplies and releases them at once, so a consumer that stops asking holds up no other queue. The copies count
- * towards the broker's budget.
+ * Reading ahead for consumers that ask for a few messages of one queue at a time. Cursors hold the reader's runs only
+ * while their feed keeps room for more, and copy the rest. So a consumer that stops asking holds up no other queue. The
+ * copies count towards the broker's budget too.
  */
 import type { GantryError } from "../../../common/model/errors.js";
 import { Fifo } from "../../../common/util/fifo.js";
@@ -9,11 +9,25 @@ import { type Run, RunCursor, runEnd, type StoredMessage } from "../../state/rec
 import type { TopicState } from "../../state/topics.js";
 import type { Needs } from "../parts.js";
 import type { CopyAccount } from "../reader/copy-pool.js";
+import type { DeliveryBudget } from "../reader/delivery-budget.js";
 import { RUN_OVERHEAD_BYTES } from "../reader/run-cache.js";
 import type { RunConsumer, RunFeed, RunRequest, RunSupply } from "../reader/run-feed.js";
 
 /** A cursor with less than this left asks for more. */
 const READ_AHEAD_BYTES = 128 * 1024;
+
+type KeptRun = Run & { readonly isCopy?: true };
+
+function copiesOf(runs: readonly Run[]): KeptRun[] {
+  const copy = Buffer.concat(runs.map(({ record }) => record));
+  let at = 0;
+  return runs.map(
+    ({ record: { length }, topicId, queue, firstOffset, count, storedAtMs, epoch, firstSerial, hasKeys }) => {
+      const record = copy.subarray(at, (at += length));
+      return { record, hasKeys, count, queue, topicId, firstOffset, storedAtMs, epoch, firstSerial, isCopy: true };
+    },
+  );
+}
 
 function costOf({ record }: Run): number {
   return record.length + RUN_OVERHEAD_BYTES;
@@ -22,8 +36,10 @@ function costOf({ record }: Run): number {
 export class QueueCursor {
   /** Set while a call waits for more. */
   wake: (() => void) | undefined;
-  private readonly runs: Fifo<Run> = new Fifo();
+  private readonly runs: Fifo<KeptRun> = new Fifo();
   private bytes: number = 0;
+  /** The part of them that is the reader's. */
+  private heldBytes: number = 0;
   private walker: RunCursor | undefined;
   /** The last message that `at` gave. */
   private current: StoredMessage | undefined;
@@ -51,6 +67,7 @@ export class QueueCursor {
 
   /** Asks the reader for what follows, unless it has done so. */
   ask(): void {
+    this.source.keepFeedOpen();
     this.request ??= this.source.request(this, this.suppliedTo);
   }
 
@@ -61,20 +78,27 @@ export class QueueCursor {
     else if (this.bytes < Math.min(READ_AHEAD_BYTES, shareBytes / 2)) this.ask();
   }
 
-  /** Keeps as many of the runs as its share allows, and at least one for a call that waits. */
+  /** Keeps as many of the runs as its share allows, and at least one for a call that waits. It releases each. */
   supply({ runs, next }: RunSupply): void {
-    let room = this.source.shareBytes - this.bytes;
+    const { source } = this;
+    let room = source.shareBytes - this.bytes;
     const cut = runs.findIndex((run, index) => (room -= costOf(run)) < 0 && (index > 0 || !this.wake));
     const kept = cut < 0 ? runs : runs.slice(0, cut);
-    const copy = Buffer.concat(kept.map(({ record }) => record));
-    let at = 0;
-    for (const { record, topicId, queue, firstOffset, count, storedAtMs, epoch, firstSerial, hasKeys } of kept) {
-      const own = copy.subarray(at, (at += record.length));
-      this.runs.push({ record: own, hasKeys, count, queue, topicId, firstOffset, storedAtMs, epoch, firstSerial });
+    const mayHold = source.mayHold(kept.reduce((sum, run) => sum + costOf(run), 0));
+    for (const run of mayHold ? kept : copiesOf(kept)) {
+      this.runs.push(run);
+      this.charge(run, costOf(run));
     }
-    this.charge(at + kept.length * RUN_OVERHEAD_BYTES);
+    for (const run of mayHold ? runs.slice(kept.length) : runs) source.feed.release(run);
     this.suppliedTo = cut < 0 ? next : Math.max(this.suppliedTo, runs[cut]!.firstOffset);
     this.request = undefined;
+    this.wake?.();
+  }
+
+  /** Gives the reader its runs back. They are read again when they are needed. */
+  releaseRuns(): void {
+    if (this.heldBytes === 0) return;
+    this.restartAt(this.from);
     this.wake?.();
   }
 
@@ -86,13 +110,18 @@ export class QueueCursor {
   }
 
   private dropFront(): void {
-    this.charge(-costOf(this.runs.shift()!));
+    const run = this.runs.shift()!;
+    this.charge(run, -costOf(run));
+    if (!run.isCopy) this.source.feed.release(run);
     this.walker = this.current = undefined;
   }
 
-  private charge(bytes: number): void {
+  private charge({ isCopy }: KeptRun, bytes: number): void {
+    const { source } = this;
     this.bytes += bytes;
-    this.source.copies.hold(this.source.copies.bytes + bytes);
+    if (isCopy) return source.copies.hold(source.copies.bytes + bytes);
+    this.heldBytes += bytes;
+    source.heldBytes += bytes;
   }
 }
 
@@ -102,13 +131,17 @@ export class CursorSource implements RunConsumer {
   readonly copies: CopyAccount;
   /** Why it reads no more. */
   error: unknown;
-  private readonly feed: RunFeed;
+  readonly feed: RunFeed;
+  /** The size of the reader's runs that its cursors hold. */
+  heldBytes: number = 0;
+  private readonly budget: DeliveryBudget;
   private readonly askers: Map<RunRequest, QueueCursor> = new Map();
   private readonly unwatch: () => void;
 
   constructor({ runs, journal }: Needs<"runs" | "journal">, topic: TopicState) {
     this.feed = runs.open(topic, this);
-    this.copies = runs.budget.copies.open((): void => this.reclaim());
+    this.budget = runs.budget;
+    this.copies = runs.budget.copies.open((): void => this.dropCopies());
     this.unwatch = journal.watch(topic.id, {
       grew: (): void => undefined,
       end: (error: GantryError): void => this.failed(error),
@@ -122,6 +155,15 @@ export class CursorSource implements RunConsumer {
 
   get isOverdrawn(): boolean {
     return this.copies.bytes > this.copies.allowedBytes;
+  }
+
+  mayHold(bytes: number): boolean {
+    return this.heldBytes + bytes < this.budget.shareBytes;
+  }
+
+  /** A feed that holds its whole share is given nothing, and shares shrink as other consumers come. */
+  keepFeedOpen(): void {
+    if (!this.mayHold(0)) this.reclaim();
   }
 
   request(cursor: QueueCursor, from: number): RunRequest {
@@ -138,13 +180,18 @@ export class CursorSource implements RunConsumer {
 
   turn(supplies: readonly RunSupply[]): void {
     for (const supply of supplies) {
-      this.askers.get(supply.request)?.supply(supply);
+      const cursor = this.askers.get(supply.request);
       this.askers.delete(supply.request);
-      for (const run of supply.runs) this.feed.release(run);
+      if (cursor) cursor.supply(supply);
+      else for (const run of supply.runs) this.feed.release(run);
     }
   }
 
   reclaim(): void {
+    for (const cursor of this.cursors) cursor.releaseRuns();
+  }
+
+  dropCopies(): void {
     for (const cursor of this.cursors) if (this.isOverdrawn && !cursor.wake) cursor.restartAt(0);
   }
 

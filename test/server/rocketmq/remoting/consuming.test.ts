@@ -88,6 +88,18 @@ describe("pulls", () => {
     expect(seen.join() === bodies.join()).toBe(true);
   });
 
+  it("go on in one queue while clients sit on what was read ahead in others", async () => {
+    await send(
+      ...Array.from({ length: 600 }, (_, index) => ({ body: `${index >> 1}`.padEnd(4000), queue: index % 2 })),
+    );
+    for (let index = 0; index < 30; index++) await (await start({ id: `idle-${index}` })).pull(0, { maxMsgNums: 1 });
+    const consumer = await start();
+    for (let next = 0; next < 300;) {
+      const { bodies } = await consumer.pull(next, { queueId: 1 });
+      for (const body of bodies) expect(Number(body)).toBe(next++);
+    }
+  });
+
   it.each([
     { filter: "A || C", wanted: ["a", "c"] },
     { filter: "n > 1", sql: true, wanted: ["b", "c"] },
