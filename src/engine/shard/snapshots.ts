@@ -8,8 +8,6 @@ const INTERVAL_SEGMENTS = 2;
 const INTERVAL_RECORDS = 50_000;
 /** A large state is saved less often, so that snapshots stay a small share of what is written. */
 const LOG_BYTES_PER_SNAPSHOT_BYTE = 16;
-/** Other work gets its turn after this many rows were encoded. */
-const SLICE_ROWS = 2048;
 
 /** Never fails: the log still has everything, and the next snapshot makes up for this one. */
 export async function saveSnapshot(
@@ -21,6 +19,17 @@ export async function saveSnapshot(
     if (position >= store.snapshotPosition) await store.saveSnapshot(position, sections);
   } catch (caught) {
     logger.warn({ shard: state.shard, error: GantryError.from(caught).message }, "Could not save a snapshot");
+  }
+}
+
+async function encodeInSlices(
+  encoding: Encoding<SnapshotSections>,
+  endSlice: () => Promise<void>,
+): Promise<SnapshotSections> {
+  for (;;) {
+    await endSlice();
+    const { done, value } = encoding.next();
+    if (done) return value;
   }
 }
 
@@ -61,23 +70,14 @@ export class Snapshots {
   }
 
   private async save(): Promise<void> {
-    const { state, journal, store } = this.deps;
+    const { state, journal, store, background } = this.deps;
     const position = (this.position = store.endPosition);
+    const endSlice = background.slicer();
     const encoding = state.capture();
     this.recordCount = journal.recordCount;
     if (journal.committedPosition < position) await journal.committed();
-    const sections = await this.encode(encoding);
+    const sections = await encodeInSlices(encoding, endSlice);
     this.bytes = [...sections.values()].reduce((sum, section) => sum + section.length, 0);
     await saveSnapshot(this.deps, position, sections);
-  }
-
-  private async encode(encoding: Encoding<SnapshotSections>): Promise<SnapshotSections> {
-    for (let rows = 0; ;) {
-      const { done, value } = encoding.next();
-      if (done) return value;
-      if ((rows += value) < SLICE_ROWS) continue;
-      rows = 0;
-      await this.deps.background.yieldTurn();
-    }
   }
 }

@@ -15,8 +15,8 @@ import {
 } from "../../../../gen/gantry/store/v1/snapshot_pb.js";
 import { DELIMITED, fieldTag, varintBytes, writeVarint } from "../../../common/model/encoding/wire.js";
 
-/** Work that yields after each part, with the number of rows that the part had. */
-export type Encoding<Result> = Generator<number, Result, void>;
+/** Work that yields after each part. */
+export type Encoding<Result> = Generator<void, Result, void>;
 
 const PART_ROWS = 1024;
 
@@ -47,16 +47,16 @@ function* encodeQueue(queue: QueueSnapshot): Encoding<Uint8Array[]> {
   for (let at = 0; at < Math.max(failures.length, parked.length); at += PART_ROWS) {
     const part = { failures: failures.slice(at, at + PART_ROWS), parked: parked.slice(at, at + PART_ROWS) };
     progress.push(encode(QueueChangeSchema, part));
-    yield part.failures.length + part.parked.length;
+    yield;
   }
   const rest = encode(QueueSnapshotSchema, { ...queue, progress: undefined });
-  yield 1 + queue.pages.length;
+  yield;
   return [...asItem(QueueSnapshotSchema.field.progress, progress), rest];
 }
 
 function* encodeSubscription(subscription: SubscriptionSnapshot): Encoding<Uint8Array[]> {
   const parts = [encode(SubscriptionSnapshotSchema, { ...subscription, queues: [] })];
-  yield 1;
+  yield;
   for (const queue of subscription.queues)
     parts.push(...asItem(SubscriptionSnapshotSchema.field.queues, yield* encodeQueue(queue)));
   return parts;
@@ -64,7 +64,7 @@ function* encodeSubscription(subscription: SubscriptionSnapshot): Encoding<Uint8
 
 function* encodeGroup(group: GroupSnapshot): Encoding<Uint8Array[]> {
   const items = [[encode(GroupSnapshotSchema, { ...group, subscriptions: [] })]];
-  yield 1;
+  yield;
   for (const subscription of group.subscriptions)
     items.push(asItem(GroupSnapshotSchema.field.subscriptions, yield* encodeSubscription(subscription)));
   return items.flat();
