@@ -63,7 +63,8 @@ export class GroupCommands {
   async update(request: Request): Promise<Answer> {
     const { groupName, consumeEnable = true, retryMaxTimes: retries = DEFAULT_RETRIES } = request.json();
     if (typeof groupName !== "string") throw invalidField("groupName", "it is missing", "Name the group.");
-    if (typeof retries !== "number") throw invalidField("retryMaxTimes", "it is not a number", "Give one.");
+    if (typeof retries !== "number" || !Number.isInteger(retries))
+      throw invalidField("retryMaxTimes", "it is not a whole number", "Give one.");
     const settings = { paused: consumeEnable === false, maxAttempts: retries + 1 };
     const groups = groupsNamed(this.context, request, groupName);
     if (groups.length === 0 && (settings.paused || retries !== DEFAULT_RETRIES)) {

@@ -104,7 +104,7 @@ export class TopicCommands {
   ): Promise<void> {
     const numberOf = (value: unknown): number => (typeof value === "object" ? NaN : Number(value));
     const queues = numberOf(given.writeQueueNums);
-    if (!Number.isSafeInteger(queues)) throw invalidField("writeQueueNums", "it is not a number", "Give one.");
+    if (!Number.isSafeInteger(queues)) throw invalidField("writeQueueNums", "it is not a whole number", "Give one.");
     if (numberOf(given.readQueueNums) !== queues) {
       throw new Rejection(RESPONSE.notSupported, "Gantry reads every queue that it writes. Give -r and -w one value.");
     }
