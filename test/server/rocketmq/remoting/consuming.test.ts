@@ -93,11 +93,13 @@ describe("pulls", () => {
       ...Array.from({ length: 600 }, (_, index) => ({ body: `${index >> 1}`.padEnd(4000), queue: index % 2 })),
     );
     for (let index = 0; index < 30; index++) await (await start({ id: `idle-${index}` })).pull(0, { maxMsgNums: 1 });
-    const consumer = await start();
-    for (let next = 0; next < 300;) {
-      const { bodies } = await consumer.pull(next, { queueId: 1 });
-      for (const body of bodies) expect(Number(body)).toBe(next++);
-    }
+    const read = async (consumer: ClassicConsumer) => {
+      for (let next = 0; next < 300;) {
+        const { bodies } = await consumer.pull(next, { queueId: 1 });
+        for (const body of bodies) expect(Number(body)).toBe(next++);
+      }
+    };
+    await Promise.all([start({ id: "one" }).then(read), start({ id: "two" }).then(read)]);
   });
 
   it.each([

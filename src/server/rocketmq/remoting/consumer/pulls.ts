@@ -29,9 +29,9 @@ const RESTART_MS = 11_000;
 
 type Outcome = Pick<FetchedMessages, "next" | "earliest" | "end" | "isMoved">;
 
-function answerOf(offset: number, { next, earliest, end, isMoved }: Outcome, body?: Buffer): Answer {
+function answerOf(offset: number, { next, earliest, end, isMoved }: Outcome, records?: RecordWriter): Answer {
   const fields = { nextBeginOffset: next, minOffset: earliest, maxOffset: end, suggestWhichBrokerId: 0 };
-  if (body) return { fields, body };
+  if (records) return { fields, body: records.finish(), sent: () => records.recycle() };
   const code = isMoved ? RESPONSE.pullOffsetMoved : next > offset ? RESPONSE.pullAgain : RESPONSE.pullNothingNew;
   return { code, fields };
 }
@@ -119,7 +119,7 @@ export class Pulls {
     if (!peer.hasRoom()) return answerOf(offset, { ...fetched, next: offset });
     const writer = new RecordWriter(peer.storeHost);
     writer.addStored(shard, messages, { topic: fields.topic!, namesOriginal: true });
-    return answerOf(offset, fetched, writer.finish());
+    return answerOf(offset, fetched, writer);
   }
 
   private async pullRetries(
@@ -142,6 +142,6 @@ export class Pulls {
       ]);
       writer.add(message, { topic, queueOffset: offset + index, properties, namesOriginal: true });
     }
-    return answerOf(offset, outcome, writer.finish());
+    return answerOf(offset, outcome, writer);
   }
 }

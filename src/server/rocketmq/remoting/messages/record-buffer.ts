@@ -23,6 +23,24 @@ export class Literal {
   }
 }
 
+/** Large buffers are used again, because every 60 MB of new ones costs a full garbage collection. */
+const REUSE = { bytesMin: 64 * 1024, bytesMax: 2 * 1024 * 1024, spareBytesMax: 8 * 1024 * 1024 };
+/** By size, which is a power of two. */
+const spares: Map<number, Buffer[]> = new Map();
+let spareBytes = 0;
+
+function isReusable(bytes: number): boolean {
+  return bytes >= REUSE.bytesMin && bytes <= REUSE.bytesMax;
+}
+
+function allocate(bytes: number): Buffer {
+  if (!isReusable(bytes)) return Buffer.allocUnsafe(bytes);
+  const size = 2 ** Math.ceil(Math.log2(bytes));
+  const spare = spares.get(size)?.pop();
+  if (spare) spareBytes -= size;
+  return spare ?? Buffer.allocUnsafe(size);
+}
+
 const sources = new Backing();
 
 /** Only `makeRoom` looks at the size. Writing a literal may touch three bytes beyond its end. */
@@ -33,10 +51,18 @@ export class RecordBuffer {
 
   makeRoom(count: number): void {
     if (this.at + count <= this.bytes.length) return;
-    const larger = Buffer.allocUnsafe(Math.max(this.at + count, 2 * this.at));
+    const larger = allocate(Math.max(this.at + count, 2 * this.at));
     this.bytes.copy(larger, 0, 0, this.at);
     this.bytes = larger;
     this.words = new DataView(larger.buffer, larger.byteOffset, larger.length);
+  }
+
+  /** Call it once, when nothing reads the bytes any more. */
+  recycle(): void {
+    const { bytes } = this;
+    if (!isReusable(bytes.length) || spareBytes + bytes.length > REUSE.spareBytesMax) return;
+    spareBytes += bytes.length;
+    if (spares.get(bytes.length)?.push(bytes) === undefined) spares.set(bytes.length, [bytes]);
   }
 
   byte(value: number): void {

@@ -135,6 +135,11 @@ export class RecordWriter {
     return this.out.bytes.subarray(0, this.out.at);
   }
 
+  /** What `finish` gave has been sent, so its memory can be used again. */
+  recycle(): void {
+    this.out.recycle();
+  }
+
   add(message: ReceivedMessage, delivery: Delivery): void {
     const bytes = encode(ReceivedMessageSchema, message);
     stored.scan(bytes, 0, bytes.length);

@@ -28,6 +28,8 @@ export interface Content {
   readonly remark?: string | undefined;
   readonly fields?: Readonly<Record<string, string | number | bigint | boolean | undefined>> | undefined;
   readonly body?: Buffer | undefined;
+  /** Called once the socket has no more use for the body. It may never be. */
+  readonly sent?: (() => void) | undefined;
 }
 
 export const FLAG = { response: 1, oneWay: 2 } as const;

@@ -56,6 +56,7 @@ export class Connection implements Peer {
   private readonly closeListeners: Set<() => void> = new Set();
   private roomListeners: (() => void)[] = [];
   private output: Buffer[] = [];
+  private sentListeners: (() => void)[] = [];
   private outputBytes: number = 0;
   private lastOpaque: number = 0;
   private pauses: number = 0;
@@ -186,18 +187,24 @@ export class Connection implements Peer {
     const head = encodeHead(code, opaque, flag, content);
     this.output.push(head);
     if (content.body?.length) this.output.push(content.body);
+    if (content.sent) this.sentListeners.push(content.sent);
     this.outputBytes += head.length + (content.body?.length ?? 0);
     if (this.outputBytes >= ROOM_BYTES) this.flush();
   }
 
   private readonly flush: () => void = (): void => {
-    const { socket, output, outputBytes } = this;
+    const { socket, output, outputBytes, sentListeners } = this;
+    this.sentListeners = [];
     this.output = [];
     this.outputBytes = 0;
     if (output.length === 0 || !socket.writable) return;
     const parts = output.length > 1 && outputBytes <= JOIN_BYTES_MAX ? [Buffer.concat(output, outputBytes)] : output;
+    const written = (): void => {
+      for (const sent of sentListeners) sent();
+      this.countUnsent();
+    };
     socket.cork();
-    for (const part of parts) socket.write(part, part === parts.at(-1) ? this.countUnsent : undefined);
+    for (const part of parts) socket.write(part, part === parts.at(-1) ? written : undefined);
     socket.uncork();
     this.countUnsent();
   };
