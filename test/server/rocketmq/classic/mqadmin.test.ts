@@ -106,9 +106,7 @@ for (const client of ["java4", "java5"] as const) {
       expect(await mqadmin(`queryMsgByUniqueKey -t ${topic} -i ${id}`)).toContain("Keys: [key-b]");
       expect(await mqadmin(`queryMsgByOffset -t ${topic} -b gantry -i 1 -o 2`)).toContain("Keys: [key-c]");
       // That one pulls, in a group of the tool's own, which would hold back retention if it were stored.
-      const groups = [];
-      for await (const { name } of clients.root.admin.listGroups({ topic })) groups.push(name);
-      expect(groups).toEqual([group]);
+      expect(await clients.root.admin.listGroups({ topic })).toMatchObject([{ name: group }]);
     });
 
     it("shows a group's progress, and resets it", async () => {

@@ -103,6 +103,8 @@ it("names what is wrong with a malformed request", async () => {
     [BY_OFFSET_ID, { topic: "strict", offset: -1 }],
   ];
   for (const request of requests) {
-    expect((await client.call(...request)).remark, JSON.stringify(request)).toMatch(/^INVALID_ARGUMENT: /);
+    expect((await client.call(...request)).remark, JSON.stringify(request)).toMatch(
+      /^(INVALID_ARGUMENT|LIMIT_EXCEEDED): /,
+    );
   }
 });

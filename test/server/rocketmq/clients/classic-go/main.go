@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"regexp"
 	"slices"
 	"strconv"
 	"sync"
@@ -161,6 +162,22 @@ func listen(topic string, more ...consumer.Option) *inbox {
 	return subscribe(topic, consumer.MessageSelector{}, succeed, more...)
 }
 
+// The client has some short timeouts that cannot be raised. A scenario that meets one starts again, on a new topic.
+var shortTimeout = regexp.MustCompile(`request timeout|deadline exceeded|route info not found`)
+
+func outcomeOf(name string, scenario func(string) any, tries int) (line object) {
+	topic := fmt.Sprint(name, "-", os.Getpid(), "-", tries)
+	defer func() {
+		if failure := recover(); failure != nil {
+			line = object{"scenario": name, "topic": topic, "error": fmt.Sprint(failure)}
+			if tries > 1 && shortTimeout.MatchString(fmt.Sprint(failure)) {
+				line = outcomeOf(name, scenario, tries-1)
+			}
+		}
+	}()
+	return object{"scenario": name, "topic": topic, "saw": scenario(topic)}
+}
+
 func main() {
 	rlog.SetLogLevel("fatal")
 	var running sync.WaitGroup
@@ -170,16 +187,8 @@ func main() {
 		}
 		running.Add(1)
 		go func(name string, scenario func(string) any) {
-			topic := fmt.Sprint(name, "-", os.Getpid())
-			line := object{"scenario": name, "topic": topic}
-			defer func() {
-				if failure := recover(); failure != nil {
-					line["error"] = fmt.Sprint(failure)
-				}
-				fmt.Println(string(must(json.Marshal(line))))
-				running.Done()
-			}()
-			line["saw"] = scenario(topic)
+			defer running.Done()
+			fmt.Println(string(must(json.Marshal(outcomeOf(name, scenario, 3)))))
 		}(name, scenario)
 	}
 	running.Wait()

@@ -29,12 +29,12 @@ public final class Report {
     return scenario + "-" + ProcessHandle.current().pid();
   }
 
-  /** The arguments after the first, if any, choose among the scenarios. */
-  static void run(Map<String, Scenario> scenarios, String[] arguments, int tries) throws Exception {
+  /** The arguments after the first, if any, choose among the scenarios. Each further try adds `suffix` to the topic. */
+  static void run(Map<String, Scenario> scenarios, String[] arguments, String suffix) throws Exception {
     List<String> chosen = List.of(arguments).subList(1, arguments.length);
     List<Thread> threads = new ArrayList<>();
     for (String name : chosen.isEmpty() ? scenarios.keySet() : chosen) {
-      threads.add(new Thread(() -> print(outcomeOf(name, scenarios.get(name), tries))));
+      threads.add(new Thread(() -> print(outcomeOf(name, scenarios.get(name), suffix))));
     }
     threads.forEach(Thread::start);
     for (Thread thread : threads) thread.join();
@@ -43,9 +43,10 @@ public final class Report {
     Runtime.getRuntime().halt(0);
   }
 
-  /** The clients have some timeouts of 3 s that cannot be raised. A scenario that meets one starts again on a new topic. */
-  private static Map<String, Object> outcomeOf(String name, Scenario scenario, int tries) {
-    for (String topic = topicOf(name); ; topic += "-again") {
+  /** The clients have some timeouts of 3 s that cannot be raised. A scenario that meets one starts again. */
+  private static Map<String, Object> outcomeOf(String name, Scenario scenario, String suffix) {
+    int tries = 3;
+    for (String topic = topicOf(name); ; topic += suffix) {
       try {
         return Map.of("scenario", name, "topic", topic, "saw", scenario.run(topic));
       } catch (Throwable error) {

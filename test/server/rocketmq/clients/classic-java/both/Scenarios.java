@@ -37,6 +37,6 @@ public final class Scenarios {
 
   public static void main(String[] arguments) throws Exception {
     Clients.start(arguments[0]);
-    Report.run(all(), arguments, 3);
+    Report.run(all(), arguments, "-again");
   }
 }

@@ -88,6 +88,6 @@ public final class Scenarios5 {
     all.put("codecs", Scenarios5::codecs);
     all.put("pop", Scenarios5::pop);
     all.put("namespacesV2", Scenarios5::namespacesV2);
-    Report.run(all, arguments, 3);
+    Report.run(all, arguments, "-again");
   }
 }

@@ -185,6 +185,7 @@ public class SpringScenarios {
     all.put("requestReply", SpringScenarios::requestReply);
     all.put("transactions", SpringScenarios::transactions);
     all.put("receive", SpringScenarios::receive);
-    Report.run(all, arguments, 1);
+    // The listeners' topics are fixed.
+    Report.run(all, arguments, "");
   }
 }
