@@ -76,6 +76,12 @@ export class Rebalancing {
     const { world, client, history } = this.parts;
     this.sending = false;
     while (this.work.length > 0) await Promise.all(this.work.splice(0));
+    // A rebalance whose answer came too late may have been stored all the same.
+    const stored = await this.ask(async (nameServer) => nameServer.topic(TOPIC));
+    if (stored && stored.version > this.topic.version) {
+      this.versions.push(stored);
+      this.consumeEverywhere();
+    }
     const { topic } = this;
     for (const { group } of this.groups.map(({ ref }) => ref)) {
       const isDrained = async (api: ShardApi) => {
