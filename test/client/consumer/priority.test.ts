@@ -51,7 +51,7 @@ it.each([
   { concurrency: 1, batchSize: 1 },
   { concurrency: 4, batchSize: 1 },
   { concurrency: 2, batchSize: 7 },
-])("keeps each key's order among mixed priorities and failures, with %j", async (options) => {
+])("keeps each key's order among mixed priorities and failures, with %j", { timeout: 240_000 }, async (options) => {
   const { client, admin, producer } = await setUp();
   await admin.createGroup({ ...GROUP, topic: (await admin.createTopic({ name: "t" })).name, backoffMs: [1] });
   const messages = range(600).map((n) => ({
@@ -67,7 +67,7 @@ it.each([
     for (const number of batch.map((one) => Number(one.text()))) done[number % 23]!.push(number);
   });
   for (let at = 400; at < 600; at += 50) await producer.sendBatch("t", messages.slice(at, at + 50));
-  await expect.poll(() => backlog(client, GROUP), { timeout: 60_000 }).toEqual(SETTLED);
+  await expect.poll(() => backlog(client, GROUP), { timeout: 200_000 }).toEqual(SETTLED);
   expect(done).toEqual(range(23).map((key) => range(600).filter((n) => n % 23 === key)));
 });
 

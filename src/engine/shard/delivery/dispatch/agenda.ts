@@ -1,19 +1,24 @@
 import { Fifo } from "../../../../common/util/fifo.js";
-import type { Backlog } from "./backlog.js";
-import type { BoostedKey } from "./lookahead.js";
-import type { Parking, Sequence } from "./sequence.js";
+import type { Boost, Parking, Sequence } from "./sequence.js";
+
+/** A key whose next messages the lookahead should fetch. */
+export interface BoostedKey<Backlog> {
+  readonly backlog: Backlog;
+  readonly sequence: Sequence;
+  readonly boost: Boost;
+}
 
 /** The work of one priority, over all of a subscription's queues. */
-export class Level {
+export class Level<Backlog> {
   /** The queues with ready messages. */
   readonly ready: Set<Backlog> = new Set();
   /** How many messages are ready. Priority 0 also counts those that are deferred. */
   readyCount: number = 0;
-  readonly boosts: Fifo<BoostedKey> = new Fifo();
+  readonly boosts: Fifo<BoostedKey<Backlog>> = new Fifo();
 }
 
 /** Which of a subscription's queues have work, so that a round does not look at the others. And what they all hold. */
-export class Agenda {
+export class Agenda<Backlog> {
   /** In the order of their turns. */
   readonly scans: Fifo<Backlog> = new Fifo();
   readonly deferred: Set<Backlog> = new Set();
@@ -27,9 +32,9 @@ export class Agenda {
   offerCount: number = 0;
   copyBytes: number = 0;
   readonly pausedRuns: { bytes: number } = { bytes: 0 };
-  private readonly levels: (Level | undefined)[] = [];
+  private readonly levels: (Level<Backlog> | undefined)[] = [];
 
-  level(priority: number): Level {
+  level(priority: number): Level<Backlog> {
     return (this.levels[priority] ??= new Level());
   }
 }

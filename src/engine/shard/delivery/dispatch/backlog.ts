@@ -52,7 +52,7 @@ export class Backlog {
 
   constructor(
     private readonly scope: Scope,
-    private readonly agenda: Agenda,
+    private readonly agenda: Agenda<Backlog>,
     readonly queue: number,
   ) {
     this.scan = new QueueScan(scope, queue, agenda.pausedRuns);

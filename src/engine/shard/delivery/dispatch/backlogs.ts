@@ -17,7 +17,7 @@ import type { Sequence } from "./sequence.js";
 const TRACKING_MS_MIN = 250;
 
 export class Backlogs {
-  readonly agenda: Agenda = new Agenda();
+  readonly agenda: Agenda<Backlog> = new Agenda();
   /** With holes. Each run looks here, and a large map is much slower to search. */
   private readonly byQueue: (Backlog | undefined)[] = [];
   private keys: { kind: "tracked"; untilMs: number } | { kind: "untracked" } = { kind: "tracked", untilMs: -Infinity };

@@ -12,13 +12,14 @@ import { Fifo } from "../../../../common/util/fifo.js";
 import { PackedSet } from "../../../../common/util/packed-set.js";
 import { orderKeyOf } from "../../../state/records/message-fields.js";
 import type { StoredMessage } from "../../../state/records/run.js";
+import type { BoostedKey } from "./agenda.js";
 import type { Backlog } from "./backlog.js";
 import type { Backlogs } from "./backlogs.js";
 import { awaitsKey } from "./moved-keys.js";
 import type { KeyMessages } from "./rereads.js";
 import { loadMessage } from "./run-layout.js";
 import type { Scope } from "./scope.js";
-import type { Boost, Sequence } from "./sequence.js";
+import type { Sequence } from "./sequence.js";
 import type { KeyRead, UrgentRead } from "./steps.js";
 
 const READS_AT_ONCE = 4;
@@ -41,13 +42,6 @@ export interface UrgentMessages {
   readonly next: number;
 }
 
-/** A key whose next messages should be fetched. */
-export interface BoostedKey {
-  readonly backlog: Backlog;
-  readonly sequence: Sequence;
-  readonly boost: Boost;
-}
-
 interface Lane {
   readonly backlog: Backlog;
   readonly priority: number;
@@ -64,7 +58,7 @@ export class Lookahead {
   private readonly due: (Fifo<Lane> | undefined)[] = [];
   private dueCount: number = 0;
   private readonly laneReads: Map<UrgentRead, Lane> = new Map();
-  private readonly keyReads: Map<KeyRead, BoostedKey & { priority: number }> = new Map();
+  private readonly keyReads: Map<KeyRead, BoostedKey<Backlog> & { priority: number }> = new Map();
   /** How far recent keys have been fetched, so that a key's next urgent message does not search from the scan again. */
   private readonly cleared: Map<string, { backlog: Backlog; next: number }> = new Map();
 
@@ -192,7 +186,7 @@ export class Lookahead {
     this.scope.outbox.emit({ kind: "readUrgent", read });
   }
 
-  private readKey(boosted: BoostedKey, priority: number, othersWaiting: number): void {
+  private readKey(boosted: BoostedKey<Backlog>, priority: number, othersWaiting: number): void {
     const { backlog, sequence, boost } = boosted;
     if (backlog.state === "closed" || sequence.boost !== boost) return;
     const { key } = sequence;

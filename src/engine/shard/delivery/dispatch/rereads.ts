@@ -32,7 +32,7 @@ export class Rereads {
 
   constructor(
     private readonly scope: Scope,
-    private readonly agenda: Agenda,
+    private readonly agenda: Agenda<Backlog>,
   ) {}
 
   /** The highest priority of the parked messages that are being read. */
