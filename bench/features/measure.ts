@@ -133,7 +133,7 @@ async function measureSetup(stage: Stage, server: Endpoints): Promise<string[][]
   };
   const rows: string[][] = [];
   for (const feature of FEATURES.filter(({ id }) => plan.features.includes(id))) {
-    const hasBacklog = ["consume", "fail", "read", "find", "emit"].includes(feature.operation);
+    const hasBacklog = ["consume", "fail", "defer", "read", "find", "emit"].includes(feature.operation);
     for (const size of SIZES) {
       const row = [`${feature.title}, ${formatBodySize(size)}`];
       await withTopic(client, async (backlog) => {
