@@ -85,7 +85,12 @@ it("loads neither the SDK nor grpc-js before a command needs it", async () => {
   onTestFinished(() => rm(folder, { recursive: true }));
   await runGantry(["--help"], { env: { NODE_V8_COVERAGE: folder } });
   const { result } = JSON.parse(await readFile(join(folder, (await readdir(folder))[0]!), "utf8"));
-  const loaded: string[] = result.map(({ url }: { url: string }) => url);
+  const files: string[] = result.map(({ url }: { url: string }) => url);
+  // The bundle names each of its modules in a comment.
+  const parts = await Promise.all(
+    files.filter((url) => url.includes("/cli/")).map((url) => readFile(new URL(url), "utf8")),
+  );
+  const loaded = [...files, ...parts.flatMap((text) => text.match(/^\/\/ src\/\S+$/gm) ?? [])];
   expect(loaded.some((url) => url.endsWith("/cli/program.js"))).toBe(true);
-  expect(loaded.filter((url) => /\/src\/client\/|\/grpc-js\//.test(url))).toEqual([]);
+  expect(loaded.filter((url) => /\bsrc\/client\/|\/grpc-js\//.test(url))).toEqual([]);
 });

@@ -7,7 +7,9 @@ import { connect } from "../../../src/client/index.js";
 import { MEASURED_MAX } from "../../../src/engine/shard/queries/measures.js";
 import { makeTemporaryDirectory, PROJECT_ROOT } from "../../support/gantry-process.js";
 import { describeWith } from "../../support/outside-programs.js";
+import { RemotingClient } from "../../support/remoting-client.js";
 
+const CLUSTER_INFO = 106;
 const ALERTS = join(PROJECT_ROOT, "deploy/alerts.yml");
 const scrape = async ({ url }) => (await fetch(`${url}/metrics`)).text();
 const seriesIn = (text) =>
@@ -20,9 +22,12 @@ let startedMs: number;
 let server;
 
 beforeAll(async () => {
-  server = await startServer({ http: "127.0.0.1:0" });
+  server = await startServer({ http: "127.0.0.1:0", rocketmqRemoting: "127.0.0.1:0" });
   const client = connect(server.address);
   startedMs = Date.now();
+  const classic = await RemotingClient.connect(server.rocketmqRemoting);
+  await classic.call(CLUSTER_INFO);
+  classic.socket.destroy();
   await client.admin.createTopic({ name: "orders", queues: 1 });
   await client.admin.createGroup({ topic: "orders", name: "billing", maxAttempts: 2, backoffMs: [1] });
   await client.admin.createGroup({ topic: "orders", name: "audit" });
