@@ -47,6 +47,7 @@ it("upgrades the name server first, under the release's SDK, and then keeps the 
   await expect(cluster.client.admin.createGroup(limited)).rejects.toMatchObject(early);
   const stub = plainClient(a.address);
   await expect(stub.consumer.defer({ delayMs: 1n }).finally(() => stub.close())).rejects.toMatchObject(early);
+  await cluster.run("topic create urgent");
   expect((await cluster.run("send urgent x --priority 9")).stderr).toContain("not fully upgraded");
   // The release must be able to follow, and to take over from, leaders that run today's code.
   await a.kill();

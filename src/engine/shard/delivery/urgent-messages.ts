@@ -34,7 +34,7 @@ export async function readUrgent(reader: RecordFinder, topic: TopicState, read: 
     reachMajor: until - 1,
   });
   const { runs, next } = runsIn(hits, topic, queue, until);
-  const found: (UrgentMessage | Promise<UrgentMessage>)[] = [];
+  const found: Promise<UrgentMessage>[] = [];
   const follow = async (run: Run, stored: StoredMessage, key: string): Promise<UrgentMessage> => ({
     stored,
     isFirstOfKey: !(await mayPrecede(reader, topic, run, key, keysFrom!)),
@@ -49,7 +49,7 @@ export async function readUrgent(reader: RecordFinder, topic: TopicState, read: 
       if (offset < from || options[offset - run.firstOffset]!.priority !== priority) continue;
       // An earlier message of its key may be in the damage, so it waits for the scan.
       if (key !== "" && reader.isIncomplete) continue;
-      found.push(isNewKey ? follow(run, stored, key) : { stored, isFirstOfKey: false });
+      found.push(isNewKey ? follow(run, stored, key) : Promise.resolve({ stored, isFirstOfKey: false }));
       if (found.length === limit) return { messages: await Promise.all(found), next: offset + 1 };
     }
   }
