@@ -22,9 +22,8 @@ import { DeliveryBudget } from "../../engine/shard/reader/delivery-budget.js";
 import type { NameServer } from "../nameserver/name-server.js";
 import { checkCluster } from "../replica/peer-checks.js";
 import { answerRepair } from "../replica/repair/repair.js";
-import { sendVia } from "../routing/relay-send.js";
-import type { ShardLookup } from "../routing/shard-lookup.js";
 import { Throttle } from "../replica/leader/throttle.js";
+import type { OtherShards } from "../../engine/shard/operations.js";
 import type { HeldDefinitions, ShardEngine } from "../../engine/shard/shard-engine.js";
 import { awaitDeparture } from "./departure.js";
 import { FormerReplicas } from "./former-replicas.js";
@@ -55,7 +54,7 @@ async function settleAll<T>(work: readonly Promise<T>[]): Promise<T[]> {
 export class Broker {
   readonly budget: DeliveryBudget;
   /** How its shards reach others. Set once the node can forward calls. */
-  shards: ShardLookup | undefined;
+  otherShards: Required<OtherShards> | undefined;
   private readonly failureTotals: FailureTotals = new FailureTotals();
   private readonly replicas: Map<number, Replica> = new Map();
   private readonly watchers: Set<() => void> = new Set();
@@ -257,9 +256,9 @@ export class Broker {
       throttle: this.throttle,
       changed: () => this.notifyWatchers(),
       isLeaving: () => this.leaving,
-      findShard: (id: number) => this.shards?.shard(id),
+      findShard: (id: number) => this.otherShards?.findShard(id),
       sendTo: (id: number, batch: SendBatch) => {
-        if (this.shards) return sendVia(this.shards, id, batch);
+        if (this.otherShards) return this.otherShards.sendTo(id, batch);
         throw new GantryError("UNAVAILABLE", "The broker is starting.", { retryable: true });
       },
     };

@@ -14,7 +14,7 @@ import type { Receipt, SendOutcome } from "../../common/model/encoding/send-resu
 import { asBuffer } from "../../common/model/encoding/wire.js";
 import { GantryError, withOutcome } from "../../common/model/errors.js";
 import { isReferral, keyedQueueCount } from "../../common/model/messages/key-steps.js";
-import { partsOf, type SendBatch } from "../../common/model/shard-api.js";
+import { type FindShard, partsOf, type SendBatch, type SendToShard } from "../../common/model/shard-api.js";
 import { requireShard, type ShardLookup } from "./shard-lookup.js";
 
 /** A producer that is forgotten has its next batch refused once, at most. */
@@ -180,4 +180,9 @@ export function sendVia(lookup: ShardLookup, shard: number, batch: SendBatch): P
   let relay = relays.get(lookup);
   if (!relay) relays.set(lookup, (relay = new Relay(lookup)));
   return relay.send(shard, batch);
+}
+
+/** How a broker's shards reach the others. */
+export function otherShardsVia(lookup: ShardLookup): { findShard: FindShard; sendTo: SendToShard } {
+  return { findShard: (id) => lookup.shard(id), sendTo: (id, batch) => sendVia(lookup, id, batch) };
 }

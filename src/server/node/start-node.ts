@@ -11,6 +11,7 @@ import { ClusterShards } from "../../cluster/peers/cluster-shards.js";
 import { forwardingService } from "../../cluster/peers/forwarding/forwarding-service.js";
 import { GrpcNetwork, linkService } from "../../cluster/peers/grpc-network.js";
 import type { PeerPort } from "../../cluster/peers/peer-channel.js";
+import { otherShardsVia } from "../../cluster/routing/relay-send.js";
 import type { MetricsSource } from "../http/metrics.js";
 import { isWildcard, parseAddress } from "../../common/rpc/address.js";
 import { Admission } from "../../common/rpc/server/limits/admission.js";
@@ -73,7 +74,7 @@ export function listen(
     },
   });
   site.onClose((): void => shards.close());
-  if (local) local.shards = shards;
+  if (local) local.otherShards = otherShardsVia(shards);
   const address = options.advertise ?? site.listener.address;
   const api = createApi({
     directory,

@@ -1,4 +1,5 @@
 // Stands in for the forwarding between nodes, which the simulation leaves out.
+import { otherShardsVia } from "../../../src/cluster/routing/relay-send.js";
 import type { ShardLookup } from "../../../src/cluster/routing/shard-lookup.js";
 import { GantryError } from "../../../src/common/model/errors.js";
 import type { ShardApi } from "../../../src/common/model/shard-api.js";
@@ -41,6 +42,6 @@ export function newRouter(cluster: Cluster, client: Client, process?: Process): 
 export async function connectBrokers(cluster: Cluster, client: Client): Promise<never> {
   for (; ; await cluster.world.sleep(100)) {
     for (const { roles, process } of cluster.brokers)
-      if (roles?.broker && process) roles.broker.shards ??= newRouter(cluster, client, process);
+      if (roles?.broker && process) roles.broker.otherShards ??= otherShardsVia(newRouter(cluster, client, process));
   }
 }

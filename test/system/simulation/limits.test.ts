@@ -93,8 +93,8 @@ describe("a cap on messages in flight", () => {
       await group.send(0, 50);
       for (const machine of cluster.brokers) {
         const broker = machine.roles!.broker!;
-        const shards = broker.shards!;
-        broker.shards = { ...shards, shard: (id) => (id === group.shards[1] ? undefined : shards.shard(id)) };
+        const others = broker.otherShards!;
+        broker.otherShards = { ...others, findShard: (id) => (id === group.shards[1] ? undefined : others.findShard(id)) };
       }
       cluster.leaderOf(group.shards[1]!).replica(group.shards[1]!)!.engine!.stepDown(NO_LEADER);
       const count = group.starts.length;
