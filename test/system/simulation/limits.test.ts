@@ -94,7 +94,10 @@ describe("a cap on messages in flight", () => {
       for (const machine of cluster.brokers) {
         const broker = machine.roles!.broker!;
         const others = broker.otherShards!;
-        broker.otherShards = { ...others, findShard: (id) => (id === group.shards[1] ? undefined : others.findShard(id)) };
+        broker.otherShards = {
+          ...others,
+          findShard: (id) => (id === group.shards[1] ? undefined : others.findShard(id)),
+        };
       }
       cluster.leaderOf(group.shards[1]!).replica(group.shards[1]!)!.engine!.stepDown(NO_LEADER);
       const count = group.starts.length;

@@ -1,5 +1,6 @@
 // How groups are shown to people.
 import type { Blocker, Group, GroupDescription, QueueBacklog } from "../../../client/index.js";
+import { BACKLOG_COUNTS } from "../../../common/model/reports/backlog-rows.js";
 import { GROUP_SETTINGS, type Setting } from "../../../common/model/settings.js";
 import { type Cell, fields, table } from "../../output/output.js";
 import { formatAge, formatWait, shorten } from "../../output/text.js";
@@ -12,24 +13,11 @@ const ERROR_CHARACTERS_MAX = 80;
 /** `paused` has the commands pause and resume instead of a flag, and is shown beside the name. */
 export const GROUP_FLAGS: readonly Setting[] = GROUP_SETTINGS.filter(({ key }) => key !== "paused");
 
-type Totals = Pick<
-  QueueBacklog,
-  "ready" | "blocked" | "inFlight" | "retrying" | "deferred" | "dead" | "missed" | "skipped" | "expired"
->;
+type Totals = Pick<QueueBacklog, (typeof BACKLOG_COUNTS)[number]>;
 
 export function totalsOf(queues: readonly QueueBacklog[]): Totals {
-  const keys = [
-    "ready",
-    "blocked",
-    "inFlight",
-    "retrying",
-    "deferred",
-    "dead",
-    "missed",
-    "skipped",
-    "expired",
-  ] as const;
-  return Object.fromEntries(keys.map((key) => [key, queues.reduce((sum, queue) => sum + queue[key], 0)])) as Totals;
+  const totals = BACKLOG_COUNTS.map((key) => [key, queues.reduce((sum, queue) => sum + queue[key], 0)]);
+  return Object.fromEntries(totals) as Totals;
 }
 
 export function settingLines(group: Group): string[] {

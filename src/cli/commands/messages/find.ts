@@ -1,5 +1,5 @@
 import type { Command } from "commander";
-import type { FoundMessage, Standing } from "../../../client/index.js";
+import type { FindQuery, FoundMessage, Standing } from "../../../client/index.js";
 import { quote } from "../../../common/model/errors.js";
 import { type ClientOptions, addClientOptions, commandLine, withClient } from "../../client.js";
 import { CommandError, UsageError } from "../../errors.js";
@@ -8,16 +8,7 @@ import { addExamples, integer, nonEmpty, positiveInteger, time } from "../../opt
 import { type Cell, fields, print, printResult, table } from "../../output/output.js";
 import { formatWait } from "../../output/text.js";
 
-interface FindOptions extends ClientOptions {
-  id?: string;
-  lookupKey?: string;
-  orderKey?: string;
-  queue?: number;
-  offset?: number;
-  delayed?: boolean;
-  since?: Date;
-  until?: Date;
-  search?: string;
+interface FindOptions extends ClientOptions, Omit<FindQuery, "topic" | "pageSize"> {
   count?: number;
 }
 
@@ -75,7 +66,7 @@ function foundLines(found: FoundMessage, options: FindOptions): string[] {
 }
 
 async function find(topic: string, options: FindOptions): Promise<void> {
-  const { id, lookupKey, orderKey, queue, offset, delayed, since, until } = options;
+  const { id, lookupKey, orderKey, queue, offset, delayed, since, until, search } = options;
   const ways = [id, lookupKey, orderKey, queue, lookupKey === undefined ? delayed : undefined].filter(
     (way) => way !== undefined,
   );
@@ -87,26 +78,15 @@ async function find(topic: string, options: FindOptions): Promise<void> {
   }
   await withClient(options, async ({ admin }) => {
     let count = 0;
-    for await (const found of admin.findMessages({
-      topic,
-      id,
-      lookupKey,
-      orderKey,
-      queue,
-      offset,
-      delayed,
-      since,
-      until,
-      search: options.search,
-    })) {
+    const query: FindQuery = { topic, id, lookupKey, orderKey, queue, offset, delayed, since, until, search };
+    for await (const found of admin.findMessages(query)) {
       const { message, ...rest } = found;
       if (count > 0 && !options.json) await print("");
       await printResult(options, { ...messageJson(message), ...rest }, foundLines(found, options));
       if (++count === options.count) break;
     }
     if (count > 0) return;
-    if (delayed && !options.search && !lookupKey)
-      throw new CommandError(`${quote(topic)} has no pending delayed message.`);
+    if (delayed && !search && !lookupKey) throw new CommandError(`${quote(topic)} has no pending delayed message.`);
     throw new CommandError(
       `No message of ${quote(topic)} matches. Keys must match exactly, and old messages expire, processed or not. Dead letters outlive them: see gantry dead-letter list.`,
     );
