@@ -356,9 +356,10 @@ export class Workload {
       await idsBy("orderKey", "a"),
       idsOf(({ orderKey }) => orderKey === "a"),
     );
+    const pending = this.where(topic, ({ state, init }) => state === "delayed" && !!init.lookupKeys?.includes("y"));
     assert.deepEqual(
       (await idsBy("lookupKey", "y")).sort(),
-      idsOf(({ lookupKeys }) => lookupKeys.includes("y")).sort(),
+      [...idsOf(({ lookupKeys }) => lookupKeys.includes("y")), ...pending.map(({ id }) => id)].sort(),
     );
     const all = [...topic.messages.values()];
     for (const { id, state, offset, receipt } of range(5).flatMap(() => this.pick(all) ?? [])) {
