@@ -3,7 +3,7 @@ import { mkdtemp, rm } from "node:fs/promises";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { AdjustableClock } from "../common/util/adjustable-clock.js";
-import { systemClock } from "../common/util/clock.js";
+import { systemClock, sleep } from "../common/util/clock.js";
 import type { Logger } from "../common/util/logger.js";
 import { nodeDisk } from "../engine/log/disk/node-disk.js";
 import { checkServerOptions, type ServerOptions } from "./config/server-options.js";
@@ -55,7 +55,7 @@ export async function startServer(options: ServerOptions = {}): Promise<Server> 
     async advanceClock(ms: number): Promise<void> {
       uint64(ms, "The argument of advanceClock");
       clock.advance(ms);
-      await new Promise<void>((fired: () => void) => clock.after(0, fired));
+      await sleep(clock, 0);
     },
   };
 }

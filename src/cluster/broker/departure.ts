@@ -1,6 +1,6 @@
 import type { CopyReport } from "../../../gen/gantry/peer/v1/registry_pb.js";
 import type { ShardRecord } from "../../../gen/gantry/store/v1/metadata_pb.js";
-import type { Clock } from "../../common/util/clock.js";
+import { type Clock, sleep } from "../../common/util/clock.js";
 import type { NameServer } from "../nameserver/name-server.js";
 
 /** Well within the ten seconds that container runtimes allow between SIGTERM and SIGKILL. */
@@ -35,6 +35,6 @@ export async function awaitDeparture(
     const left = reliant().filter((shard) => unanswered > 0 || couldBeSpared(shard, broker, reports));
     if (left.length === 0 || unanswered >= UNANSWERED_MAX || clock.monotonicMs() >= dueMs)
       return left.map(({ id }: ShardRecord): number => id);
-    await new Promise<void>((resolve) => clock.after(POLL_MS, resolve));
+    await sleep(clock, POLL_MS);
   }
 }

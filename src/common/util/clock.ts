@@ -34,3 +34,15 @@ export const systemClock: Clock = {
     return { cancel: (): void => clearTimeout(timeout) };
   },
 };
+
+export function sleep(clock: Clock, delayMs: number): Promise<void> {
+  return new Promise((resolve) => clock.after(delayMs, resolve));
+}
+
+/** The result, or undefined if it takes longer. The work goes on. */
+export function within<Result>(clock: Clock, limitMs: number, work: Promise<Result>): Promise<Result | undefined> {
+  return new Promise((resolve, reject): void => {
+    const timer = clock.after(limitMs, () => resolve(undefined));
+    void work.then(resolve, reject).finally(() => timer.cancel());
+  });
+}

@@ -1,4 +1,4 @@
-import type { Clock, Timer } from "../../common/util/clock.js";
+import { type Clock, type Timer, sleep } from "../../common/util/clock.js";
 
 const SLICE_MS = 5;
 
@@ -47,7 +47,7 @@ export class Background {
 
   /** Lets pending I/O be handled, between slices of long work. */
   yieldTurn(): Promise<void> {
-    return new Promise((resolve) => this.clock.after(0, resolve));
+    return sleep(this.clock, 0);
   }
 
   /**

@@ -1,6 +1,6 @@
 /** What both of RocketMQ's protocols do with a failure. */
 import { GantryError, publicMessage } from "../../common/model/errors.js";
-import type { Clock } from "../../common/util/clock.js";
+import { type Clock, sleep } from "../../common/util/clock.js";
 import type { Logger } from "../../common/util/logger.js";
 
 const RETRY_PAUSE_MS = 50;
@@ -36,6 +36,6 @@ export async function untilLed<Result>(
       if (caught.outcomeUnknown) unknownOutcome = caught;
       if (!isLeaderless(caught) || shouldGiveUp(clock.monotonicMs() - startMs)) throw unknownOutcome ?? caught;
     }
-    await new Promise<void>((resume) => clock.after(RETRY_PAUSE_MS, resume));
+    await sleep(clock, RETRY_PAUSE_MS);
   }
 }

@@ -6,7 +6,7 @@ import type { GroupDefinition, TopicDefinition } from "../../../../gen/gantry/st
 import type { Tombstone } from "../../../../gen/gantry/store/v1/metadata_pb.js";
 import { type ErrorCode, GantryError } from "../../../common/model/errors.js";
 import type { GroupRef, ShardApi } from "../../../common/model/shard-api.js";
-import type { Timer } from "../../../common/util/clock.js";
+import { type Timer, sleep } from "../../../common/util/clock.js";
 import type { ShardEngine } from "../../../engine/shard/shard-engine.js";
 import { isNearCeiling, offsetCeilingOf } from "../../nameserver/placement/offset-ceiling.js";
 import type { ReplicaContext } from "../replica-context.js";
@@ -24,8 +24,7 @@ interface LedShard extends Pick<ReplicaContext, "nameServer" | "clock" | "logger
 /** Before serving. An offset jump may have passed the ceiling, and no client may see such an offset until it is raised. */
 export async function syncMetadata(led: LedShard, isStillLeading: () => boolean): Promise<void> {
   await tryReconcile(led);
-  while (isStillLeading() && !(await keepCeilingAhead(led)))
-    await new Promise<void>((resolve) => led.clock.after(RETRY_MS, resolve));
+  while (isStillLeading() && !(await keepCeilingAhead(led))) await sleep(led.clock, RETRY_MS);
 }
 
 /** While serving, until the returned timer is cancelled. */

@@ -194,3 +194,7 @@ export function scanMessage(bytes: Buffer, start: number, end: number): Incoming
     queue,
   };
 }
+
+export function totalBytes(messages: readonly IncomingMessage[]): number {
+  return messages.reduce((sum, { start, end }) => sum + end - start, 0);
+}

@@ -1,5 +1,5 @@
 import { GantryError } from "../../../common/model/errors.js";
-import type { Clock } from "../../../common/util/clock.js";
+import { type Clock, sleep } from "../../../common/util/clock.js";
 
 const TURN_MS = 5;
 
@@ -16,7 +16,7 @@ export class TurnTaker {
   }
 
   async next(): Promise<void> {
-    await new Promise<void>((resolve) => this.clock.after(0, resolve));
+    await sleep(this.clock, 0);
     this.startedMs = this.clock.monotonicMs();
   }
 }

@@ -21,7 +21,7 @@ import { formatMessageId, type MessageId } from "../../../common/model/ids.js";
 import { DEFAULTS, LIMITS } from "../../../common/model/limits.js";
 import { afterStoring, checkNotDelayed, noReply } from "../../../common/model/messages/request-rules.js";
 import { encode } from "../../../common/rpc/codec.js";
-import type { Clock } from "../../../common/util/clock.js";
+import { type Clock, within } from "../../../common/util/clock.js";
 import type { Principal } from "../access/access.js";
 import { ownerOf } from "../access/ownership.js";
 import { checkFormat, checkKey, checkMessageId, checkRange, invalidField } from "../checks.js";
@@ -90,13 +90,13 @@ export class RequestApi {
     let id: MessageId | undefined;
     try {
       if (message) {
-        id = await this.within(timeoutMs, this.store(principal, topic, message, call));
+        id = await within(clock, timeoutMs, this.store(principal, topic, message, call));
         if (!id) throw notConfirmed(timeoutMs);
       }
       const awaited = id ?? checkMessageId("id", request.id!);
       const untilMs = startMs + waitMs;
       const waiting = this.awaitReply(principal, topic, awaited, untilMs, waitMs === timeoutMs, call);
-      const reply = await this.within(Math.max(0, untilMs - clock.monotonicMs()) + LAST_ANSWER_MS, waiting);
+      const reply = await within(clock, Math.max(0, untilMs - clock.monotonicMs()) + LAST_ANSWER_MS, waiting);
       if (!reply && request.waitMs === undefined) throw noReply(topic, formatMessageId(awaited), timeoutMs);
       return { id: formatMessageId(awaited), reply };
     } catch (caught) {
@@ -171,14 +171,6 @@ export class RequestApi {
     const [outcome] = await (call.admit?.(message.end, send) ?? send());
     if (outcome instanceof GantryError) throw outcome;
     return outcome!;
-  }
-
-  /** Undefined if it takes longer, as it may while a shard's leader is frozen or being replaced. */
-  private within<Result>(timeoutMs: number, work: Promise<Result>): Promise<Result | undefined> {
-    return new Promise((resolve, reject): void => {
-      const timer = this.clock.after(timeoutMs, (): void => resolve(undefined));
-      void work.then(resolve, reject).finally((): void => timer.cancel());
-    });
   }
 
   private async awaitReply(

@@ -3,7 +3,7 @@ import type { ProducerApi, Send } from "./producer-api.js";
 import type { Clock } from "../../../common/util/clock.js";
 import { GantryError } from "../../../common/model/errors.js";
 import { LIMITS } from "../../../common/model/limits.js";
-import type { IncomingMessage } from "../../../common/model/encoding/message-scan.js";
+import { type IncomingMessage, totalBytes } from "../../../common/model/encoding/message-scan.js";
 import type { SendOutcome } from "../../../common/model/encoding/send-results.js";
 
 export const BATCH_MESSAGES_MAX = 256;
@@ -43,7 +43,7 @@ export class SendBatcher {
   /** The messages stay together in one batch. */
   send(principal: Principal, topic: string, messages: readonly IncomingMessage[]): Promise<SendOutcome[]> {
     const key = `${principal.credential ?? principal.name}/${topic}`;
-    const bytes = messages.reduce((sum: number, { start, end }: IncomingMessage): number => sum + end - start, 0);
+    const bytes = totalBytes(messages);
     if (this.open.size === 0) this.clock.after(0, (): void => this.flush());
     let batch = this.open.get(key);
     if (

@@ -15,7 +15,7 @@ import { type Catalog, isClusterKey } from "../../../cluster/nameserver/store/ca
 import type { StoreChange } from "../../../cluster/nameserver/store/store.js";
 import { startTicking } from "../../../common/model/cluster/cluster-timing.js";
 import type { Listener } from "../../../common/rpc/server/listener.js";
-import type { Clock, Timer } from "../../../common/util/clock.js";
+import { type Clock, type Timer, sleep } from "../../../common/util/clock.js";
 import type { Logger } from "../../../common/util/logger.js";
 import type { DirectoryLock } from "../../../engine/log/disk/directory-lock.js";
 import type { HeldDefinitions } from "../../../engine/shard/shard-engine.js";
@@ -161,7 +161,7 @@ export class WorkerPool implements ReplicaHost {
       logger.error({ worker: index, how }, "A worker has ended, and will be replaced");
       this.changed();
       if (clock.monotonicMs() - startedMs >= RECOVERED_MS) pauseMs = REPLACE_MS.min;
-      await new Promise<void>((resolve) => clock.after(pauseMs, resolve));
+      await sleep(clock, pauseMs);
       if (this.closing) return;
       await this.launch(setup)
         .then((): Promise<void> => this.workers[index]!.ipc.ask("start"))

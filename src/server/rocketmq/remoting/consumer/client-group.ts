@@ -1,7 +1,7 @@
 /** One client's part in one consumer group. It lasts no longer than the client's connection. */
 import { GantryError } from "../../../../common/model/errors.js";
 import { randomId } from "../../../../common/model/ids.js";
-import type { Timer } from "../../../../common/util/clock.js";
+import { type Timer, within } from "../../../../common/util/clock.js";
 import { failureText, logIfUnexpected } from "../../failures.js";
 import { nameOfClient } from "../names.js";
 import type { Peer } from "../peer.js";
@@ -9,7 +9,7 @@ import type { Request } from "../request.js";
 import { CLIENT_REQUEST } from "../wire/codes.js";
 import type { StartKind } from "./group-start.js";
 import { RetryQueue } from "./retry-queue.js";
-import { type ConsumerContext, within } from "./shared.js";
+import type { ConsumerContext } from "./shared.js";
 import { type Subscriber, Subscription } from "./subscription.js";
 
 /** How long a client that gives a queue up waits for its last commit, so that the next owner starts after it. */

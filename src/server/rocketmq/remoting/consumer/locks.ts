@@ -5,10 +5,11 @@ import { BROKER_NAME, groupOfRetryTopic } from "../names.js";
 import type { Request } from "../request.js";
 import type { Answer } from "../service.js";
 import { jsonBody } from "../wire/command.js";
+import { within } from "../../../../common/util/clock.js";
 import type { ClientGroup } from "./client-group.js";
 import type { Clients } from "./clients.js";
 import { checkClientId, checkWhole, objectsIn, textIn } from "./input.js";
-import { type ConsumerContext, within } from "./shared.js";
+import type { ConsumerContext } from "./shared.js";
 
 /** Clients wait 1 s. */
 const ANSWER_MS = 700;

@@ -6,11 +6,12 @@ import type { Request } from "../request.js";
 import { type Answer, SILENCE } from "../service.js";
 import { RESPONSE } from "../wire/codes.js";
 import { jsonBody } from "../wire/command.js";
+import { within } from "../../../../common/util/clock.js";
 import type { ClientGroup } from "./client-group.js";
 import type { Clients } from "./clients.js";
 import type { StartKind } from "./group-start.js";
 import { checkClientId, type JsonObject, objectIn, objectsIn, textIn } from "./input.js";
-import { type ConsumerContext, within } from "./shared.js";
+import type { ConsumerContext } from "./shared.js";
 import { checkedFilter, type Subscription } from "./subscription.js";
 
 /** Clients wait 3 s for these answers, and some close the connection after a timeout. */

@@ -1,6 +1,5 @@
 /** What the consumers of one port share. */
 import { GantryError } from "../../../../common/model/errors.js";
-import type { Clock } from "../../../../common/util/clock.js";
 import { untilLed } from "../../failures.js";
 import type { FrontContext } from "../service.js";
 import type { ClientLists } from "./client-lists.js";
@@ -39,14 +38,6 @@ export interface ConsumerContext extends FrontContext {
   readonly members: Allowance;
   /** What is remembered of single queues and single leases. */
   readonly entries: Allowance;
-}
-
-/** The result, or undefined if it takes longer. The work goes on. */
-export function within<Result>(clock: Clock, limitMs: number, work: Promise<Result>): Promise<Result | undefined> {
-  return new Promise((resolve, reject): void => {
-    const timer = clock.after(limitMs, () => resolve(undefined));
-    void work.then(resolve, reject).finally(() => timer.cancel());
-  });
 }
 
 /** Repeats a call through a change of leader, for this long at most. */

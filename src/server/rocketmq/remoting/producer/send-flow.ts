@@ -1,4 +1,3 @@
-import type { IncomingMessage } from "../../../../common/model/encoding/message-scan.js";
 import type { Receipt, SendOutcome } from "../../../../common/model/encoding/send-results.js";
 import { GantryError, withOutcome } from "../../../../common/model/errors.js";
 import { LIMITS } from "../../../../common/model/limits.js";
@@ -31,10 +30,6 @@ export class SendFlow {
       return store();
     });
   }
-}
-
-export function bytesOf(messages: readonly IncomingMessage[]): number {
-  return messages.reduce((sum, { start, end }) => sum + end - start, 0);
 }
 
 /** A response has one code, so a batch fails as a whole. */

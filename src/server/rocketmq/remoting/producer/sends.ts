@@ -7,9 +7,10 @@ import { offsetIdOf, offsetIdsOf } from "../messages/hosts.js";
 import { PROPERTY } from "../messages/properties.js";
 import type { Request } from "../request.js";
 import type { Answer, FrontContext } from "../service.js";
+import { totalBytes } from "../../../../common/model/encoding/message-scan.js";
 import { toIncoming } from "./incoming.js";
 import { recallHandleOf } from "./recall.js";
-import { bytesOf, receiptsOf, type SendFlow } from "./send-flow.js";
+import { receiptsOf, type SendFlow } from "./send-flow.js";
 import { propertiesOf, type SendRequest } from "./send-request.js";
 import type { Transactions } from "./transactions.js";
 
@@ -48,7 +49,7 @@ export class Sends {
         ? this.context.api.producer.send(principal, { topic, messages, transaction })
         : this.batcher.send(principal, topic, messages);
     const { delayMs, deliverAtMs } = messages[0]!;
-    const receipts = receiptsOf(await this.flow.admit(request, messages.length, bytesOf(messages), store));
+    const receipts = receiptsOf(await this.flow.admit(request, messages.length, totalBytes(messages), store));
 
     const fields = placeOf(request, receipts);
     if (transaction) fields.transactionId = formatMessageId(receipts[0]!);
