@@ -1,6 +1,6 @@
 import fc from "fast-check";
 import { expect, test } from "vitest";
-import { AckPace } from "../../src/client/consumer/ack-pace.js";
+import { AckPace } from "../../src/client/consumer/settling/ack-pace.js";
 import { Arena, SpareBuffers } from "../../src/client/producer/arena.js";
 import { IdReader } from "../../src/client/messages/id-reader.js";
 import { WireReader } from "../../src/common/model/encoding/wire.js";

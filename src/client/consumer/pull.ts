@@ -9,8 +9,8 @@ import type { Subscription } from "../connection/shard-streams.js";
 import { splitPullResponse } from "../messages/pull-response.js";
 import type { LeaseKeeper } from "./lease-keeper.js";
 import { LeasedRun, leaseLost, type LeaseTerms, type ReplySender, type ShardMember } from "./leased-run.js";
-import { Settler, type SettlerListener } from "./settler.js";
-import { TransitRenewal } from "./transit-renewal.js";
+import { Settler, type SettlerListener } from "./settling/settler.js";
+import { TransitRenewal } from "./settling/transit-renewal.js";
 
 export interface PullListener extends SettlerListener {
   readonly leases: LeaseKeeper;

@@ -14,7 +14,7 @@ import { messageBytes } from "../messages/message-proto.js";
 import { CALL_RULES } from "../options.js";
 import { activeTracing } from "../tracing.js";
 import type { CallOptions, OutgoingMessage, Receipt, TopicMessage } from "../types.js";
-import type { TransactionInit } from "./outbox.js";
+import type { TransactionInit } from "./send-intake.js";
 
 /** Each call in flight has a producer id of its own, which shards must remember. */
 const CALLS_AT_ONCE = 256;

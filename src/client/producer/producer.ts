@@ -23,7 +23,7 @@ import type { Connection } from "../connection/connection.js";
 import { closedError, reporter } from "../connection/failures.js";
 import { DecodedMessage, withoutOffset } from "../messages/message-decoder.js";
 import { encodeAll, type EncodedMessage, encodeMessage, Preparer } from "./prepare-all.js";
-import { SendOutbox, type TransactionInit } from "./outbox.js";
+import { SendIntake, type TransactionInit } from "./send-intake.js";
 import { activeTracing } from "../tracing.js";
 import { endTransaction } from "./transactions.js";
 import type {
@@ -70,7 +70,7 @@ function snapshot({ topic, bytes }: EncodedMessage): PendingMessage {
 }
 
 export class GantryProducer implements Producer {
-  private readonly outbox: SendOutbox;
+  private readonly intake: SendIntake;
   private readonly transactionInit: TransactionInit | undefined;
   private readonly checkBacks: CheckBackResponder | undefined;
   private readonly work: LocalWork = new LocalWork();
@@ -91,7 +91,7 @@ export class GantryProducer implements Producer {
     const name = randomId();
     this.report = reporter("Producer", options.onError);
     this.transactionInit = transactionInit(options, name);
-    this.outbox = new SendOutbox(connection, options.bufferBytes ?? BUFFER_BYTES, (busy: boolean): void => {
+    this.intake = new SendIntake(connection, options.bufferBytes ?? BUFFER_BYTES, (busy: boolean): void => {
       this.isSending = busy;
       this.noteActivity();
     });
@@ -105,16 +105,16 @@ export class GantryProducer implements Producer {
   }
 
   sendBatch(topic: string, messages: readonly OutgoingMessage[], options?: CallOptions): Promise<Receipt[]> {
-    const send = (all: readonly OutgoingMessage[]): Promise<Receipt[]> => this.outbox.sendBatch(topic, all, options);
+    const send = (all: readonly OutgoingMessage[]): Promise<Receipt[]> => this.intake.sendBatch(topic, all, options);
     return activeTracing()?.sendBatch(topic, messages, this.connection.addressOf(), send) ?? send(messages);
   }
 
   waitForRoom(): Promise<void> {
-    return this.outbox.ledger.waitForRoom();
+    return this.intake.ledger.waitForRoom();
   }
 
   flush(): Promise<void> {
-    return this.outbox.ledger.flush();
+    return this.intake.ledger.flush();
   }
 
   cancelDelayed(topic: string, id: string, options?: CallOptions): Promise<boolean>;
@@ -177,9 +177,9 @@ export class GantryProducer implements Producer {
 
   async close(options: CloseOptions = {}): Promise<void> {
     const timeoutMs = closeTimeoutMs(options);
-    this.outbox.accepting = false;
+    this.intake.accepting = false;
     await within(this.settled(), timeoutMs);
-    this.outbox.close();
+    this.intake.close();
     this.isSending = false;
     this.checkBacks?.close();
     this.active.delete(this);
@@ -192,16 +192,16 @@ export class GantryProducer implements Producer {
     init?: TransactionInit,
   ): Promise<Receipt> {
     const tracing = activeTracing();
-    if (!tracing) return this.outbox.send(topic, message, options, init);
+    if (!tracing) return this.intake.send(topic, message, options, init);
     const addressOf = (shard?: number): string => this.connection.addressOf(shard);
     return tracing.send(topic, message, addressOf, (traced: OutgoingMessage) =>
-      this.outbox.send(topic, traced, options, init),
+      this.intake.send(topic, traced, options, init),
     );
   }
 
   private async prepareEncoded(messages: readonly EncodedMessage[], options?: CallOptions): Promise<Transaction> {
     if (!this.transactionInit) throw needsGroup("A transaction");
-    if (!this.outbox.accepting) throw closedError("producer");
+    if (!this.intake.accepting) throw closedError("producer");
     this.preparer ??= new Preparer(this.connection);
     return this.transactionOf(await this.track(this.preparer.prepare(messages, this.transactionInit, options)));
   }
@@ -259,7 +259,7 @@ export class GantryProducer implements Producer {
   }
 
   private noteActivity(): void {
-    const answersChecks = this.checkBacks !== undefined && this.outbox.accepting;
+    const answersChecks = this.checkBacks !== undefined && this.intake.accepting;
     if (this.isSending || this.calls.size > 0) this.active.add(this);
     else if (!answersChecks) this.active.delete(this);
   }

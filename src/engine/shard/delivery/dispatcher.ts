@@ -17,9 +17,9 @@ import type { RunFeed, RunSupply } from "../reader/run-feed.js";
 import { logDamage } from "./damage-log.js";
 import { DispatchCore, type Input, type Output } from "./dispatch/dispatch-core.js";
 import type { DispatchView } from "./dispatch/dispatch-view.js";
-import type { Frame, Member } from "./dispatch/member.js";
-import { isLimited } from "./dispatch/permit.js";
-import type { Findings } from "./dispatch/scope.js";
+import type { Frame, Member } from "./dispatch/members/member.js";
+import { isLimited } from "./dispatch/members/permit.js";
+import type { SoftState } from "./dispatch/scope.js";
 import type { Effect, KeyRead, LetterRead, Now, UrgentRead } from "./dispatch/steps.js";
 import type { Gate } from "./flow/gate.js";
 import type { GroupLimits } from "./flow/group-limits.js";
@@ -70,10 +70,10 @@ export class Dispatcher {
     private readonly deps: DispatcherDeps,
     private readonly topic: TopicState,
     readonly subscription: Subscription,
-    private readonly findings: Findings,
+    private readonly softState: SoftState,
     private readonly suspectLocking: Pick<SuspectLocking, "acquire">,
   ) {
-    this.core = new DispatchCore(topic, subscription, findings);
+    this.core = new DispatchCore(topic, subscription, softState);
     this.view = this.core.view;
     this.retries = new RetrySchedule(subscription, (priority) => this.core.retryRoom(priority));
     this.counts = deps.counters.ofGroup(subscription.group);
@@ -197,11 +197,11 @@ export class Dispatcher {
     if (againAtMs <= now.monotonicMs) this.wake();
     else if (copies.bytes > copies.allowedBytes) this.step({ kind: "dropCopies" }, now);
     if (this.unopened.length > 0) this.openingAlarm.within(0);
-    if (this.findings.suspectLock.isWanted) this.suspectLocking.acquire();
+    if (this.softState.suspectLock.isWanted) this.suspectLocking.acquire();
     if (againAtMs > now.monotonicMs) this.gate?.finished(this);
     const dueMs = Math.min(core.deadlineMs, againAtMs);
     if (dueMs < Infinity) alarm.within(Math.max(dueMs - now.monotonicMs, EXPIRY_INTERVAL_MS));
-    if (!this.findings.damage.isEmpty && this.findings.damage.list().length > 0)
+    if (!this.softState.damage.isEmpty && this.softState.damage.list().length > 0)
       this.damageAlarm.within(DAMAGE_INTERVAL_MS);
     // With no room, the settlement that makes some brings the next turn.
     alarm.atWallTime(retries.nextDueMs(!this.isLoadingPage));
@@ -222,9 +222,9 @@ export class Dispatcher {
   }
 
   private watchOldQueues(): void {
-    const { deps, topic, subscription, findings } = this;
+    const { deps, topic, subscription, softState } = this;
     const learnt = (): void => this.tell({ kind: "keysFinished" });
-    (this.oldQueues ??= new OldQueueWatch(deps, topic, subscription, findings.moved, learnt)).review();
+    (this.oldQueues ??= new OldQueueWatch(deps, topic, subscription, softState.moved, learnt)).review();
   }
 
   private loadDuePage(wallMs: number): void {

@@ -2,7 +2,7 @@
  * The lease histories of members that have left. A broken connection takes the answer to an acknowledgement and the pull
  * with it, so the acknowledgement is repeated after its member has gone.
  */
-import type { LeaseHistory } from "./dispatch/lease-history.js";
+import type { LeaseHistory } from "./dispatch/members/lease-history.js";
 
 /** The oldest are forgotten while there are more ranges than this. A member counts as a few more. */
 const RANGES_MAX = 65_536;

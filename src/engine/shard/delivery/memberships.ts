@@ -19,8 +19,8 @@ import { makeRoomForMember } from "../retention/absences.js";
 import type { DefinitionListener, OpenGroup } from "../definitions.js";
 import { Dispatcher, type DispatcherDeps, type SettlementWriter } from "./dispatcher.js";
 import { FormerMembers } from "./former-members.js";
-import { Member } from "./dispatch/member.js";
-import { Findings } from "./dispatch/scope.js";
+import { Member } from "./dispatch/members/member.js";
+import { SoftState } from "./dispatch/scope.js";
 import type { DamageHolds } from "./dispatch/damage-holds.js";
 import type { OffsetProgress } from "../offsets/offset-progress.js";
 import { mixedMembers } from "../offsets/refusals.js";
@@ -37,7 +37,7 @@ function subscriptionName(group: GroupState, { id, name }: JoinOptions): string 
 
 /** What outlives a subscription's dispatcher. */
 interface Lasting {
-  readonly findings: Findings;
+  readonly softState: SoftState;
   readonly suspectLocking: SuspectLocking;
 }
 
@@ -57,7 +57,7 @@ export class Memberships implements DefinitionListener {
   }
 
   damageOf(subscription: Subscription): DamageHolds | undefined {
-    return this.lasting.get(subscription)?.findings.damage;
+    return this.lasting.get(subscription)?.softState.damage;
   }
 
   /** Undefined if the shard has no such subscription, and so none of its suspects. */
@@ -66,14 +66,14 @@ export class Memberships implements DefinitionListener {
     return subscription && this.lastingOf(topic, subscription).suspectLocking;
   }
 
-  findingsOf(topic: TopicState, subscription: Subscription): Findings {
-    return this.lastingOf(topic, subscription).findings;
+  softStateOf(topic: TopicState, subscription: Subscription): SoftState {
+    return this.lastingOf(topic, subscription).softState;
   }
 
   /** How its members settle first deliveries. Undefined if it has none. */
   kindOf(subscription: Subscription): "offsets" | "leases" | undefined {
     if (!this.dispatchers.has(subscription)) return undefined;
-    return this.lasting.get(subscription)!.findings.retriesOnly ? "offsets" : "leases";
+    return this.lasting.get(subscription)!.softState.retriesOnly ? "offsets" : "leases";
   }
 
   /** Where a new unnamed broadcast member asks to start. Undefined for any other member. */
@@ -97,7 +97,7 @@ export class Memberships implements DefinitionListener {
       throw new GantryError("LIMIT_EXCEEDED", reason, { hint: "Use fewer members, each with more concurrency." });
     }
     const { retriesOnly = false } = options;
-    if (running && this.findingsOf(topic, known).retriesOnly !== retriesOnly)
+    if (running && this.softStateOf(topic, known).retriesOnly !== retriesOnly)
       throw mixedMembers(group, this.kindOf(known)!);
     if (!known) makeRoomForMember(this.deps, topic, group);
     const dispatcher = running ?? this.start(topic, group, name, start, retriesOnly);
@@ -199,10 +199,10 @@ export class Memberships implements DefinitionListener {
       : startEntries(topic, group, name, name.startsWith(UNNAMED_PREFIX) ? starts : group.starts);
     this.writePresence(group, name, PresenceChange.JOINED, starts, history);
     const subscription = group.subscriptions.get(name)!;
-    const { findings, suspectLocking } = this.lastingOf(topic, subscription);
-    findings.retriesOnly = retriesOnly;
+    const { softState, suspectLocking } = this.lastingOf(topic, subscription);
+    softState.retriesOnly = retriesOnly;
     this.offsets.get(subscription)?.flush();
-    const dispatcher = new Dispatcher(this.deps, topic, subscription, findings, suspectLocking);
+    const dispatcher = new Dispatcher(this.deps, topic, subscription, softState, suspectLocking);
     const unwatch = this.deps.journal.watch(topic.id, {
       grew: (queue: number): void => dispatcher.grew(queue),
       end: (error: GantryError): void => this.stop(subscription, error),
@@ -214,10 +214,10 @@ export class Memberships implements DefinitionListener {
   private lastingOf(topic: TopicState, subscription: Subscription): Lasting {
     let lasting = this.lasting.get(subscription);
     if (lasting) return lasting;
-    const findings = new Findings(subscription);
+    const softState = new SoftState(subscription);
     const dispatcher = (): Dispatcher | undefined => this.dispatcherOf(subscription);
-    const suspectLocking = new SuspectLocking(this.deps, topic, subscription, findings.suspectLock, dispatcher);
-    this.lasting.set(subscription, (lasting = { findings, suspectLocking }));
+    const suspectLocking = new SuspectLocking(this.deps, topic, subscription, softState.suspectLock, dispatcher);
+    this.lasting.set(subscription, (lasting = { softState, suspectLocking }));
     return lasting;
   }
 

@@ -42,7 +42,7 @@ export class TopicRead implements RunConsumer {
   private readonly supplies: Fifo<RunSupply> = new Fifo();
   /** The queues whose runs were reclaimed. They are asked for again when the caller wants more. */
   private readonly postponed: number[] = [];
-  private readonly outbox: Fifo<Buffer> = new Fifo();
+  private readonly unsent: Fifo<Buffer> = new Fifo();
   /** The caller waits for a response. */
   private isAwaited: boolean = false;
   private readonly sinceMs: number;
@@ -97,7 +97,7 @@ export class TopicRead implements RunConsumer {
           if (found) this.noticesDue = true;
           if (found?.length) yield encode({ notices: found });
         }
-        if (this.outbox.size > 0) yield this.outbox.shift()!;
+        if (this.unsent.size > 0) yield this.unsent.shift()!;
         else if (!(notices && this.noticesDue) && !this.error && !signal.aborted) {
           if (this.isOver()) return;
           if (this.awaitsTime) alarm.atWallTime(this.untilMs);
@@ -229,7 +229,7 @@ export class TopicRead implements RunConsumer {
   }
 
   private flush(): void {
-    if (!this.batch.isEmpty) this.outbox.push(this.batch.take(this.deps.state.shard));
+    if (!this.batch.isEmpty) this.unsent.push(this.batch.take(this.deps.state.shard));
   }
 
   private addGap(queue: number, start: number, end: number): void {
@@ -250,6 +250,6 @@ export class TopicRead implements RunConsumer {
       count: BigInt(count),
       error: errorToProto(error),
     }));
-    this.outbox.push(encode({ gaps }));
+    this.unsent.push(encode({ gaps }));
   }
 }

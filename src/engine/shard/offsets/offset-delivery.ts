@@ -179,7 +179,7 @@ export class OffsetDelivery {
     const from = passed.nextAbsent(start);
     if (from >= end) return true;
     const damage = { queue, key: undefined, start: from, end };
-    const verdict = memberships.findingsOf(topic, subscription).damage.meet(damage);
+    const verdict = memberships.softStateOf(topic, subscription).damage.meet(damage);
     if (verdict !== "held") logDamage(logger, subscription, damage, verdict === "new");
     if (verdict !== "pass") return false;
     const draft = new ProgressDraft(group.id, member);

@@ -12,7 +12,7 @@ import { ProgressDraft } from "../../state/groups/progress-draft.js";
 import type { EventInit } from "../../state/records/records.js";
 import type { TopicState } from "../../state/topics.js";
 import { Alarm } from "../background.js";
-import { isLimited } from "../delivery/dispatch/permit.js";
+import { isLimited } from "../delivery/dispatch/members/permit.js";
 import type { GroupLimits } from "../delivery/flow/group-limits.js";
 import type { Needs } from "../parts.js";
 import { FetchPermits } from "./fetch-permits.js";

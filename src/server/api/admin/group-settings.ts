@@ -9,7 +9,7 @@ import {
   type Position,
   PositionSchema,
 } from "../../../../gen/gantry/v1/message_pb.js";
-import { isLimited } from "../../../engine/shard/delivery/dispatch/permit.js";
+import { isLimited } from "../../../engine/shard/delivery/dispatch/members/permit.js";
 import { compileFilter, describeFilter, sameFilter } from "../../../engine/state/filter/compile-filter.js";
 import { GantryError, quote } from "../../../common/model/errors.js";
 import { checkName } from "../../../common/model/names.js";

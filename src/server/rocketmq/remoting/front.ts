@@ -9,7 +9,7 @@ import type { Timer } from "../../../common/util/clock.js";
 import { OPTIONAL_TLS } from "../optional-tls.js";
 import type { PortOptions } from "../port-options.js";
 import { Warnings } from "../warnings.js";
-import { Dispatcher, type RequestCount } from "./dispatcher.js";
+import { RequestRouter, type RequestCount } from "./request-router.js";
 import { Rejection } from "./errors.js";
 import { Names } from "./names.js";
 import type { FrontContext, Service } from "./service.js";
@@ -35,7 +35,7 @@ const TLS_ONLY = new Rejection(
 export class RemotingFront {
   private readonly context: FrontContext;
   private readonly services: readonly Service[];
-  private readonly dispatcher: Dispatcher;
+  private readonly router: RequestRouter;
   private readonly open: Set<Connection> = new Set();
   private dropped: number = 0;
   private isClosing: boolean = false;
@@ -47,16 +47,12 @@ export class RemotingFront {
     const warnings = new Warnings(logger, clock);
     this.context = { api, directory, access, clock, logger, warnings, closed: () => this.isClosing };
     this.services = createServices(this.context);
-    this.dispatcher = new Dispatcher(
-      this.context,
-      { names: new Names(namespaces), connections, limits },
-      this.services,
-    );
+    this.router = new RequestRouter(this.context, { names: new Names(namespaces), connections, limits }, this.services);
 
     const owner = this.ownerOfConnections(limits);
     const refuser: ConnectionOwner = {
       ...owner,
-      request: (connection, command) => this.dispatcher.fail(connection, command, TLS_ONLY),
+      request: (connection, command) => this.router.fail(connection, command, TLS_ONLY),
     };
     // With "h2" on offer a gRPC client gets as far as its preface, by which it is recognized.
     const connect = (tls ?? OPTIONAL_TLS).terminate(
@@ -71,7 +67,7 @@ export class RemotingFront {
   }
 
   measure(): { connections: number; dropped: number; requests: RequestCount[] } {
-    return { connections: this.open.size, dropped: this.dropped, requests: this.dispatcher.counts() };
+    return { connections: this.open.size, dropped: this.dropped, requests: this.router.counts() };
   }
 
   /** Refuses new requests, lets open ones finish, and cuts whatever is left after a short grace. */
@@ -83,7 +79,7 @@ export class RemotingFront {
     listener.stopAccepting();
     try {
       await Promise.all(this.services.map(async (service) => service.close?.()));
-      await Promise.race([this.dispatcher.untilIdle(), late]);
+      await Promise.race([this.router.untilIdle(), late]);
       const closing = [...this.open].map((connection) => {
         connection.close();
         return new Promise<void>((closed) => connection.onClose(closed));
@@ -106,7 +102,7 @@ export class RemotingFront {
         new: budget("request bytes of new connections", bytesInFlight * NEW_CONNECTIONS_SHARE),
       },
       responseBytes: budget("response bytes in flight", bytesInFlight),
-      request: (connection, command, oversizedBytes) => this.dispatcher.dispatch(connection, command, oversizedBytes),
+      request: (connection, command, oversizedBytes) => this.router.dispatch(connection, command, oversizedBytes),
       dropping: (connection, reason) => this.noteDrop(connection, reason),
     };
   }

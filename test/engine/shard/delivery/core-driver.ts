@@ -12,9 +12,9 @@ import { DeliveryState, type Group } from "../../../../gen/gantry/v1/group_pb.js
 import { MessageSchema } from "../../../../gen/gantry/v1/message_pb.js";
 import { asBuffer } from "../../../../src/common/model/encoding/wire.js";
 import { DispatchCore, type Input } from "../../../../src/engine/shard/delivery/dispatch/dispatch-core.js";
-import type { Frame } from "../../../../src/engine/shard/delivery/dispatch/member.js";
+import type { Frame } from "../../../../src/engine/shard/delivery/dispatch/members/member.js";
 import type { Effect } from "../../../../src/engine/shard/delivery/dispatch/steps.js";
-import { Findings } from "../../../../src/engine/shard/delivery/dispatch/scope.js";
+import { SoftState } from "../../../../src/engine/shard/delivery/dispatch/scope.js";
 import { RetrySchedule } from "../../../../src/engine/shard/delivery/retry-schedule.js";
 import type { RunRequest } from "../../../../src/engine/shard/reader/run-feed.js";
 import { Groups } from "../../../../src/engine/state/groups/groups.js";
@@ -82,8 +82,8 @@ export class CoreDriver {
     );
   }
 
-  rebuild(findings = new Findings(this.subscription)): void {
-    this.core = new DispatchCore(this.topic, this.subscription, findings);
+  rebuild(softState = new SoftState(this.subscription)): void {
+    this.core = new DispatchCore(this.topic, this.subscription, softState);
     this.retries = new RetrySchedule(this.subscription, (priority) => this.core.retryRoom(priority));
     this.reads = [];
     this.held.clear();

@@ -8,7 +8,7 @@ import { FailureSchema, FailureState } from "../../../../gen/gantry/store/v1/rec
 import { type Group, GroupSchema, OnDeadLetter, Order } from "../../../../gen/gantry/v1/group_pb.js";
 import { WireReader } from "../../../../src/common/model/encoding/wire.js";
 import type { PullSink, Settlement } from "../../../../src/common/model/shard-api.js";
-import { type Frame, Member } from "../../../../src/engine/shard/delivery/dispatch/member.js";
+import { type Frame, Member } from "../../../../src/engine/shard/delivery/dispatch/members/member.js";
 import { ProgressDraft } from "../../../../src/engine/state/groups/progress-draft.js";
 import { seededRandom } from "../../../support/simulated-disk.js";
 import { CoreDriver } from "./core-driver.js";
@@ -193,7 +193,7 @@ class CoreSimulation {
     this.players = this.players.filter((other) => other !== player);
     this.driver.step({ kind: "leave", member: player.member, isLost });
     if (this.players.length > 0) return;
-    this.driver.rebuild(this.driver.core["scope"].findings);
+    this.driver.rebuild(this.driver.core["scope"].softState);
     this.join();
   }
 
@@ -207,7 +207,7 @@ class CoreSimulation {
 
   private moveLock(to = this.pick(["here", "here", "nobody", "elsewhere"] as const)): void {
     if (!this.spansShards) return;
-    const { suspectLock } = this.driver.core["scope"].findings;
+    const { suspectLock } = this.driver.core["scope"].softState;
     // The core tells by the time whether a lease is older than the lock.
     this.driver.nowMs += 0.001;
     this.model.moveLock(to);

@@ -1,9 +1,9 @@
 import { afterEach, expect, test, vi } from "vitest";
 import { Backlog } from "../../../../src/engine/shard/delivery/dispatch/backlog.js";
 import { Backlogs } from "../../../../src/engine/shard/delivery/dispatch/backlogs.js";
-import { Member } from "../../../../src/engine/shard/delivery/dispatch/member.js";
+import { Member } from "../../../../src/engine/shard/delivery/dispatch/members/member.js";
 import { Rereads } from "../../../../src/engine/shard/delivery/dispatch/rereads.js";
-import { Roster } from "../../../../src/engine/shard/delivery/dispatch/roster.js";
+import { Roster } from "../../../../src/engine/shard/delivery/dispatch/members/roster.js";
 import { SuspectLock } from "../../../../src/engine/shard/delivery/dispatch/suspect-lock.js";
 import { QueueDraft } from "../../../../src/engine/state/groups/progress-draft.js";
 import { simulateCore } from "./core-simulation.js";

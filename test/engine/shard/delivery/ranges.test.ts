@@ -2,7 +2,7 @@ import { afterEach, expect, test, vi } from "vitest";
 import { Order } from "../../../../gen/gantry/v1/group_pb.js";
 import type { Delivery } from "../../../../src/common/model/shard-api.js";
 import { Backlog } from "../../../../src/engine/shard/delivery/dispatch/backlog.js";
-import { LeaseTable } from "../../../../src/engine/shard/delivery/dispatch/lease-table.js";
+import { LeaseTable } from "../../../../src/engine/shard/delivery/dispatch/members/lease-table.js";
 import type { RecordingMember } from "../../../support/shard-harness.js";
 import { offsetsOf, setUp, times } from "./setting.js";
 

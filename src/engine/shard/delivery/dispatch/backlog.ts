@@ -10,7 +10,7 @@ import { RangeSet } from "../../../../common/util/range-set.js";
 import { dueTimeOf } from "../../../state/groups/retry-policy.js";
 import type { StoredMessage } from "../../../state/records/run.js";
 import type { Agenda } from "./agenda.js";
-import type { LeaseTerms } from "./lease-table.js";
+import type { LeaseTerms } from "./members/lease-table.js";
 import { awaitsKey } from "./moved-keys.js";
 import { QueueScan } from "./queue-scan.js";
 import { copyMessage, type LoadedRun, loadMessage } from "./run-layout.js";
@@ -108,7 +108,7 @@ export class Backlog {
   /** How many suspects a member may hold with this message, or 0 if it is no suspect. */
   suspectLimitAt(offset: number): number {
     const { suspects } = this.scan.progress;
-    return !suspects.isEmpty && suspects.has(offset) ? this.scope.findings.suspectLimits.of(this.queue, offset) : 0;
+    return !suspects.isEmpty && suspects.has(offset) ? this.scope.softState.suspectLimits.of(this.queue, offset) : 0;
   }
 
   /** Adds a waiting message at its place in its sequence, and offers it if it is first. */
@@ -179,8 +179,8 @@ export class Backlog {
       return true;
     }
     (sequence.parking ??= { next: offset, through: offset, loadedCount: 0, isRefilling: false }).through = offset;
-    this.scope.outbox.change(this.queue).park(sequence.key, offset);
-    this.scope.outbox.endAppendIfFull();
+    this.scope.output.change(this.queue).park(sequence.key, offset);
+    this.scope.output.endAppendIfFull();
     if (priority > 0) this.boost(sequence, offset, priority);
     this.considerRefill(sequence);
     return true;
@@ -226,19 +226,19 @@ export class Backlog {
 
   /** Records that a message is neither queued nor a failure any more. */
   recordSettled(offset: number, sequence: Sequence | undefined, was: Pick<LeaseTerms, "failure" | "isParked">): void {
-    const { outbox } = this.scope;
+    const { output } = this.scope;
     if (was.failure) {
-      outbox.change(this.queue).resolved.push(offset);
+      output.change(this.queue).resolved.push(offset);
       this.retrying.delete(offset);
     } else if (was.isParked) {
-      outbox.change(this.queue).unpark(sequence!.key, offset + 1, 1, false);
+      output.change(this.queue).unpark(sequence!.key, offset + 1, 1, false);
       sequence!.parking!.loadedCount--;
-    } else outbox.pass(this.queue, offset, offset + 1);
+    } else output.pass(this.queue, offset, offset + 1);
   }
 
   clearSuspects(start: number, end: number): void {
-    this.scope.outbox.change(this.queue).trusted.add(start, end);
-    this.scope.findings.suspectLimits.forget(this.queue, start, end);
+    this.scope.output.change(this.queue).trusted.add(start, end);
+    this.scope.softState.suspectLimits.forget(this.queue, start, end);
   }
 
   /**
@@ -249,18 +249,18 @@ export class Backlog {
     const { offset, sequence, failure } = message;
     if (this.isTrimmed(offset, failure)) return this.remove(message);
     const damage = { queue: this.queue, key: sequence?.key, start: offset, end: offset + 1 };
-    if (!sequence) this.scope.outbox.emit({ kind: "damaged", damage, isHeld: false });
+    if (!sequence) this.scope.output.emit({ kind: "damaged", damage, isHeld: false });
     else if (!this.scope.mayPass(damage)) return this.unlist(message);
-    this.scope.outbox.change(this.queue).miss(offset, offset + 1);
+    this.scope.output.change(this.queue).miss(offset, offset + 1);
     this.giveUp(message);
   }
 
   /** A ready message's time to live has passed. A dead letter stays one, and only stops blocking. */
   expire(message: Waiting): void {
     const { offset, failure } = message;
-    if (failure?.state !== FailureState.DEAD) this.scope.outbox.change(this.queue).expire(offset, failure);
+    if (failure?.state !== FailureState.DEAD) this.scope.output.change(this.queue).expire(offset, failure);
     this.giveUp(message);
-    this.scope.outbox.endAppendIfFull();
+    this.scope.output.endAppendIfFull();
   }
 
   /** Drops what a trim has removed, so that nothing waits behind it. No lease may be left on such a message. */
@@ -362,7 +362,7 @@ export class Backlog {
   }
 
   private scheduleRetry(failure: Failure): void {
-    this.scope.outbox.emit({ kind: "scheduleRetry", queue: this.queue, failure });
+    this.scope.output.emit({ kind: "scheduleRetry", queue: this.queue, failure });
   }
 
   private dropCopy(message: Waiting): void {
@@ -387,7 +387,7 @@ export class Backlog {
   /** Drops a message that stored progress no longer has. */
   private remove(message: Waiting): void {
     this.detach(message);
-    this.scope.findings.suspectLimits.forget(this.queue, message.offset, message.offset + 1);
+    this.scope.softState.suspectLimits.forget(this.queue, message.offset, message.offset + 1);
     if (message.sequence) this.review(message.sequence);
   }
 
@@ -411,9 +411,9 @@ export class Backlog {
   private reviewParking(sequence: Sequence, { loadedCount, next, through }: Parking): void {
     if (loadedCount > 0 || next <= through) return this.considerRefill(sequence);
     sequence.parking = undefined;
-    this.scope.outbox.change(this.queue).unpark(sequence.key, next, 0, false);
+    this.scope.output.change(this.queue).unpark(sequence.key, next, 0, false);
     // One record cannot say that a key's parking ended and then began again.
-    this.scope.outbox.endAppend();
+    this.scope.output.endAppend();
   }
 
   private considerRefill(sequence: Sequence): void {
@@ -436,7 +436,7 @@ export class Backlog {
     if (this.isTrimmed(next, undefined) || behind.at(-1)!.offset >= this.scan.next) return;
     for (const message of behind) {
       if (message.priority > 0) (sequence.boost ??= new Boost()).add(message.offset, message.priority);
-      if (!message.isParked) this.scope.outbox.change(this.queue).park(key, message.offset);
+      if (!message.isParked) this.scope.output.change(this.queue).park(key, message.offset);
       this.forget(message);
     }
     sequence.waiting.replace([head!]);

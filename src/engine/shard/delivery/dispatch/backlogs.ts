@@ -8,8 +8,8 @@
 import { invariant } from "../../../../common/model/errors.js";
 import { Agenda } from "./agenda.js";
 import { Backlog } from "./backlog.js";
-import type { Lease } from "./lease-table.js";
-import type { Roster } from "./roster.js";
+import type { Lease } from "./members/lease-table.js";
+import type { Roster } from "./members/roster.js";
 import type { Scope } from "./scope.js";
 import type { Sequence } from "./sequence.js";
 
@@ -44,7 +44,7 @@ export class Backlogs {
     if (backlog) return backlog;
     this.byQueue[queue] = backlog = new Backlog(this.scope, this.agenda, queue);
     const { failures, parked, suspects } = backlog.scan.progress;
-    if (suspects.isEmpty) this.scope.findings.suspectLimits.forgetQueue(queue);
+    if (suspects.isEmpty) this.scope.softState.suspectLimits.forgetQueue(queue);
     if (failures.size + parked.size > 0) {
       this.trackKeys();
       backlog.restore();

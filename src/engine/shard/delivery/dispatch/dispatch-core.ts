@@ -16,11 +16,11 @@ import { Backlogs } from "./backlogs.js";
 import { DispatchView } from "./dispatch-view.js";
 import { Handout } from "./handout.js";
 import { Lookahead, type UrgentMessages } from "./lookahead.js";
-import type { Frame, Member } from "./member.js";
-import { isLimited, Permit } from "./permit.js";
+import type { Frame, Member } from "./members/member.js";
+import { isLimited, Permit } from "./members/permit.js";
 import { type KeyMessages, Rereads } from "./rereads.js";
-import { Roster } from "./roster.js";
-import { type Findings, Scope } from "./scope.js";
+import { Roster } from "./members/roster.js";
+import { type SoftState, Scope } from "./scope.js";
 import { Settlements } from "./settlements.js";
 import type { Decisions, KeyRead, LetterRead, Now, UrgentRead } from "./steps.js";
 
@@ -89,8 +89,8 @@ export class DispatchCore {
   private readonly lookahead: Lookahead;
   private readonly handout: Handout;
 
-  constructor(topic: TopicState, subscription: Subscription, findings: Findings) {
-    this.scope = new Scope(topic, subscription, findings);
+  constructor(topic: TopicState, subscription: Subscription, softState: SoftState) {
+    this.scope = new Scope(topic, subscription, softState);
     this.backlogs = new Backlogs(this.scope, this.roster);
     this.settlements = new Settlements(this.scope, this.backlogs);
     this.rereads = new Rereads(this.scope, this.backlogs.agenda);
@@ -125,7 +125,7 @@ export class DispatchCore {
     if (input.kind === "settle") stale = this.settlements.settle(input.member, input.spans, input.settlement);
     else if (input.kind === "handOut") againAtMs = this.handOut(input.budgetBytes, input.permit);
     else this.apply(input);
-    const { appends, effects, acknowledged, failed, deferred } = this.scope.outbox.take();
+    const { appends, effects, acknowledged, failed, deferred } = this.scope.output.take();
     const frames = this.roster.takeFrames();
     if (input.kind === "leave") this.roster.remove(input.member);
     return { appends, effects, acknowledged, failed, deferred, frames, stale, againAtMs };
@@ -191,7 +191,7 @@ export class DispatchCore {
     const backlog = this.backlogs.find(request.queue);
     if (request.until !== undefined) this.rereads.supplyRuns(supply);
     else if (backlog?.scan.supply(supply)) return backlog.schedule();
-    for (const run of runs) this.scope.outbox.emit({ kind: "releaseRun", run });
+    for (const run of runs) this.scope.output.emit({ kind: "releaseRun", run });
   }
 
   private reviewAll(): void {
@@ -217,7 +217,7 @@ export class DispatchCore {
       const failure = failures.get(offset);
       if (failure && this.scope.sequenceKey(failure.orderKey) !== undefined) this.backlogs.trackKeys();
       backlog.reconcile(offset);
-      this.scope.outbox.endAppendIfFull();
+      this.scope.output.endAppendIfFull();
     }
     backlog.schedule();
   }
@@ -238,7 +238,7 @@ export class DispatchCore {
     // A seek keeps the failures that are held below the earliest offset, and their retries must be scheduled again.
     for (const queue of reopened) this.reconcile(queue, [...backlogs.open(queue).scan.progress.failures.keys()]);
     // Damage and dead letters may have stopped blocking their sequences.
-    if (!this.scope.findings.damage.isEmpty) this.reviewAll();
+    if (!this.scope.softState.damage.isEmpty) this.reviewAll();
     for (const { queue, waiting, scan } of backlogs.all()) {
       const { failures } = scan.progress;
       const changed = [...waiting.values()].filter(

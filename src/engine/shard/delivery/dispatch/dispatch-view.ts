@@ -1,7 +1,7 @@
 /** What queries and operators' actions may ask about a subscription's deliveries. Asking changes nothing. */
 import type { Backlogs } from "./backlogs.js";
-import type { Member } from "./member.js";
-import type { Roster } from "./roster.js";
+import type { Member } from "./members/member.js";
+import type { Roster } from "./members/roster.js";
 
 /** The leased messages of one queue. */
 export interface LeasedCounts {

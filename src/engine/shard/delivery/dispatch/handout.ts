@@ -11,12 +11,12 @@ import type { RangeSet } from "../../../../common/util/range-set.js";
 import { passAll } from "../../../state/filter/message-filter.js";
 import { type Backlog, PATIENCE_MS } from "./backlog.js";
 import type { Backlogs } from "./backlogs.js";
-import { FIRST_DELIVERY, type LeaseTerms } from "./lease-table.js";
+import { FIRST_DELIVERY, type LeaseTerms } from "./members/lease-table.js";
 import type { Lookahead } from "./lookahead.js";
-import type { Member } from "./member.js";
+import type { Member } from "./members/member.js";
 import { awaitsKey, awaitsSome } from "./moved-keys.js";
 import type { Rereads } from "./rereads.js";
-import type { Roster } from "./roster.js";
+import type { Roster } from "./members/roster.js";
 import { type LoadedRun, messageAt } from "./run-layout.js";
 import type { Scope } from "./scope.js";
 import type { Sequence, Waiting } from "./sequence.js";
@@ -134,7 +134,7 @@ export class Handout {
       for (const backlog of ready) if (!this.serve(backlog, backlog.readyAt(priority), ready)) break;
     if (priority > 0) return;
     this.serveFollowers();
-    if (!this.scope.findings.retriesOnly) this.scanQueues();
+    if (!this.scope.softState.retriesOnly) this.scanQueues();
   }
 
   private mayLease(priority: number): boolean {
@@ -299,7 +299,7 @@ export class Handout {
       this.bytesLeft -= LOOK_BYTES;
       const priority = scope.priorityAt(layout, offset);
       if (passes !== passAll && !passes(messageAt(loaded, offset))) {
-        scope.outbox.pass(queue, offset, ++scan.next);
+        scope.output.pass(queue, offset, ++scan.next);
       } else if (scope.hasExpired(layout, offset)) {
         const stop = this.scanExpired(backlog, loaded);
         if (stop) return stop;
@@ -339,10 +339,10 @@ export class Handout {
     const sequence = key === undefined ? undefined : backlog.sequences.get(key);
     if (sequence && scope.order === Order.QUEUE) return "paused";
     if (sequence) return backlog.holdBack(sequence, loaded, offset) ? undefined : this.pauseBriefly(backlog);
-    scope.outbox.pass(queue, offset, offset + 1);
-    scope.outbox.change(queue).expire(offset);
+    scope.output.pass(queue, offset, offset + 1);
+    scope.output.change(queue).expire(offset);
     if (backlog.suspectLimitAt(offset) > 0) backlog.clearSuspects(offset, offset + 1);
-    scope.outbox.endAppendIfFull();
+    scope.output.endAppendIfFull();
     return undefined;
   }
 

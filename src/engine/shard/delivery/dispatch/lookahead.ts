@@ -83,7 +83,7 @@ export class Lookahead {
 
   /** Starts the reads that there is room for, highest priority first. */
   start(): void {
-    if (this.scope.findings.retriesOnly) return;
+    if (this.scope.softState.retriesOnly) return;
     const { agenda } = this.backlogs;
     for (const backlog of agenda.prioritized) this.survey(backlog);
     agenda.prioritized.clear();
@@ -137,7 +137,7 @@ export class Lookahead {
         if (this.scope.subscription.group.passes(stored)) this.take(backlog, stored, sequence, 0);
         else {
           backlog.scan.takeAhead(stored.offset);
-          this.scope.outbox.pass(backlog.queue, stored.offset, stored.offset + 1);
+          this.scope.output.pass(backlog.queue, stored.offset, stored.offset + 1);
         }
       }
       this.noteCleared(backlog, sequence.key, (boost.next = next));
@@ -183,7 +183,7 @@ export class Lookahead {
     const keysFrom = this.scope.order === Order.KEY ? backlog.scan.nextOpen(backlog.scan.next) : undefined;
     const read = { queue: backlog.queue, priority, ...span, limit: BATCH_MESSAGES, keysFrom };
     this.laneReads.set(read, lane);
-    this.scope.outbox.emit({ kind: "readUrgent", read });
+    this.scope.output.emit({ kind: "readUrgent", read });
   }
 
   private readKey(boosted: BoostedKey<Backlog>, priority: number, othersWaiting: number): void {
@@ -197,7 +197,7 @@ export class Lookahead {
     const limit = backlog.isCrowded ? BATCH_MESSAGES_CROWDED : Math.max(BATCH_MESSAGES_CROWDED, fairShare);
     const read = { queue: backlog.queue, key, from: Math.min(backlog.scan.nextOpen(from), until), until, limit };
     this.keyReads.set(read, { ...boosted, priority });
-    this.scope.outbox.emit({ kind: "readKey", read });
+    this.scope.output.emit({ kind: "readKey", read });
   }
 
   private take(backlog: Backlog, stored: StoredMessage, sequence: Sequence | undefined, priority: number): void {
@@ -221,7 +221,7 @@ export class Lookahead {
 
   /** The scan waits at damaged messages, which may have any key. */
   private isAtDamage({ queue }: Backlog): boolean {
-    const { damage } = this.scope.findings;
+    const { damage } = this.scope.softState;
     return !damage.isEmpty && damage.list().some((held) => held.queue === queue && held.key === undefined);
   }
 }

@@ -58,7 +58,7 @@ export class QueueScan {
   }
 
   get isCaughtUp(): boolean {
-    return this.next >= this.frontier || this.scope.findings.retriesOnly;
+    return this.next >= this.frontier || this.scope.softState.retriesOnly;
   }
 
   /** The message is left to the scan, or to the lookahead. */
@@ -82,7 +82,7 @@ export class QueueScan {
 
   /** The scan is to skip this open message. */
   takeAhead(offset: number): void {
-    if (!this.ahead && !this.progress.isPacked) this.scope.outbox.change(this.queue).packsPassed = true;
+    if (!this.ahead && !this.progress.isPacked) this.scope.output.change(this.queue).packsPassed = true;
     (this.ahead ??= new PackedSet()).add(offset, offset + 1);
     // This frees the bitmaps that the scan has left behind.
     this.ahead.add(this.ahead.nextAbsent(0), this.next);
@@ -101,7 +101,7 @@ export class QueueScan {
     this.cancelRequest();
     this.request = { queue: this.queue, from, mayStayOpen: true };
     this.requestAt = from;
-    this.scope.outbox.emit({ kind: "requestRuns", request: this.request });
+    this.scope.output.emit({ kind: "requestRuns", request: this.request });
   }
 
   /** False if the request is not the open one. The runs are then still the caller's to release. */
@@ -153,7 +153,7 @@ export class QueueScan {
   }
 
   private cancelRequest(): void {
-    if (this.request) this.scope.outbox.emit({ kind: "cancelRequest", request: this.request });
+    if (this.request) this.scope.output.emit({ kind: "cancelRequest", request: this.request });
     this.request = undefined;
   }
 
@@ -167,7 +167,7 @@ export class QueueScan {
     this.run = this.laterRuns?.shift();
     if (!this.run) this.laterRuns = undefined;
     this.front = undefined;
-    if (!this.ownsRuns) return this.scope.outbox.emit({ kind: "releaseRun", run });
+    if (!this.ownsRuns) return this.scope.output.emit({ kind: "releaseRun", run });
     this.owned.bytes -= run.record.length;
     this.ownsRuns = this.run !== undefined;
   }
@@ -180,8 +180,8 @@ export class QueueScan {
         this.dropRuns();
         return false;
       }
-      scope.outbox.pass(queue, start, end);
-      if (!jump) scope.outbox.change(queue).miss(start, end);
+      scope.output.pass(queue, start, end);
+      if (!jump) scope.output.change(queue).miss(start, end);
       this.next = end;
     }
     return true;

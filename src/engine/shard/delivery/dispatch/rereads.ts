@@ -66,7 +66,7 @@ export class Rereads {
       const limit = backlog.isCrowded ? REFILL_MESSAGES.crowded : REFILL_MESSAGES.usual;
       const read = { queue: backlog.queue, key: sequence.key, from, until, limit };
       this.refills.set(read, refill);
-      this.scope.outbox.emit({ kind: "readKey", read });
+      this.scope.output.emit({ kind: "readKey", read });
     }
   }
 
@@ -108,7 +108,7 @@ export class Rereads {
     sequence.isFiltered ||= passing.length < messages.length;
     if (damaged || (next > parking.through && comesUpShort(backlog, sequence, parking.loadedCount + passing.length))) {
       if (!this.scope.mayPass({ queue, key, start: from, end: next })) return;
-      this.scope.outbox.change(queue).missSome(key, from, next);
+      this.scope.output.change(queue).missSome(key, from, next);
     }
     parking.next = Math.max(parking.next, next);
     for (const stored of passing) {
@@ -121,7 +121,7 @@ export class Rereads {
   }
 
   private read(backlog: Backlog, list: RangeSet): void {
-    const { outbox } = this.scope;
+    const { output } = this.scope;
     const { queue, waiting } = backlog;
     const from = list.nextPresent(0);
     const { failure, sequence } = waiting.get(from)!;
@@ -129,12 +129,12 @@ export class Rereads {
     if (failure?.deadLetter) {
       const read = { queue, failures: redrivenIn(backlog, list) };
       this.reads.set(read, backlog);
-      return outbox.emit({ kind: "readLetters", read });
+      return output.emit({ kind: "readLetters", read });
     }
     const lastBehind = sequence?.waiting.at(sequence.waiting.size - 1)?.offset ?? from;
     const request = { queue, from, until: Math.min(from + READ_OFFSETS_MAX, Math.max(list.end, lastBehind + 1)) };
     this.reads.set(request, backlog);
-    outbox.emit({ kind: "requestRuns", request });
+    output.emit({ kind: "requestRuns", request });
   }
 
   private finish(read: RunRequest | LetterRead): Backlog | undefined {

@@ -5,12 +5,12 @@ import type { TopicState } from "../../../state/topics.js";
 import { type Damage, DamageHolds } from "./damage-holds.js";
 import { type Awaited, MovedKeys } from "./moved-keys.js";
 import type { RunLayout } from "./run-layout.js";
-import { type Now, Outbox } from "./steps.js";
+import { type Now, StepOutput } from "./steps.js";
 import { SuspectLimits } from "./suspect-limits.js";
 import { SuspectLock } from "./suspect-lock.js";
 
 /** What a core has found out and does not store. It outlives the core, which ends with the subscription's last member. */
-export class Findings {
+export class SoftState {
   readonly suspectLimits: SuspectLimits = new SuspectLimits();
   readonly suspectLock: SuspectLock = new SuspectLock();
   readonly damage: DamageHolds;
@@ -26,7 +26,7 @@ export class Findings {
 
 /** What all parts of one subscription's core share. They read the topic and the subscription, and never change them. */
 export class Scope {
-  readonly outbox: Outbox;
+  readonly output: StepOutput;
   /** The time of the current step. */
   now: Now = { monotonicMs: 0, wallMs: 0 };
   /** How many bytes of messages the core may keep outside the reader's budget. */
@@ -37,9 +37,9 @@ export class Scope {
   constructor(
     readonly topic: TopicState,
     readonly subscription: Subscription,
-    readonly findings: Findings,
+    readonly softState: SoftState,
   ) {
-    this.outbox = new Outbox(subscription);
+    this.output = new StepOutput(subscription);
     this.order = subscription.group.settings.order;
   }
 
@@ -64,18 +64,18 @@ export class Scope {
 
   /** Whether the group may go past damaged messages. The caller then counts them as missed. */
   mayPass(damage: Damage): boolean {
-    const verdict = this.findings.damage.meet(damage);
-    if (verdict !== "held") this.outbox.emit({ kind: "damaged", damage, isHeld: verdict === "new" });
+    const verdict = this.softState.damage.meet(damage);
+    if (verdict !== "held") this.output.emit({ kind: "damaged", damage, isHeld: verdict === "new" });
     return verdict === "pass";
   }
 
   admitsSuspect(limit: number): boolean {
-    return this.findings.suspectLock.admits(this.topic, limit, this.now.monotonicMs);
+    return this.softState.suspectLock.admits(this.topic, limit, this.now.monotonicMs);
   }
 
   /** The keys that may not start in this queue yet, because they are unfinished in the one that they have moved from. */
   awaitedIn(queue: number): Awaited {
-    return this.findings.moved.ofQueue(this.topic, queue);
+    return this.softState.moved.ofQueue(this.topic, queue);
   }
 
   /** The name of the sequence that a message with this order key is in, if any. A whole queue's is "". */

@@ -1,6 +1,6 @@
 import type { Failure } from "../../../../../gen/gantry/store/v1/records_pb.js";
 import { Fifo } from "../../../../common/util/fifo.js";
-import type { Member } from "./member.js";
+import type { Member } from "./members/member.js";
 import type { LoadedRun } from "./run-layout.js";
 
 /** A message that the scan has gone past, and that is neither leased nor settled. Most messages never are one. */

@@ -9,8 +9,8 @@ import { RangeSet } from "../../../../common/util/range-set.js";
 import { afterDeferral, afterFailedAttempt, type FailedAttempt } from "../../../state/groups/retry-policy.js";
 import type { Backlog } from "./backlog.js";
 import type { Backlogs } from "./backlogs.js";
-import type { Lease } from "./lease-table.js";
-import type { LeaseEnd, Member } from "./member.js";
+import type { Lease } from "./members/lease-table.js";
+import type { LeaseEnd, Member } from "./members/member.js";
 import type { Scope } from "./scope.js";
 import type { Sequence } from "./sequence.js";
 
@@ -81,13 +81,13 @@ export class Settlements {
 
   /** A lost member may have crashed on any message that it held. */
   markSuspects(member: Member): void {
-    const { outbox, topic, now } = this.scope;
-    const { suspectLimits, suspectLock } = this.scope.findings;
+    const { output, topic, now } = this.scope;
+    const { suspectLimits, suspectLock } = this.scope.softState;
     const { suspectCount } = member;
     const leases = member.leases.all();
     for (const { queue, first, end, offsetShift, terms } of leases) {
       const range = [first + offsetShift, end + offsetShift] as const;
-      outbox.change(queue).suspected.add(...range);
+      output.change(queue).suspected.add(...range);
       if (terms.suspectLimit > 0) suspectLimits.halve(queue, ...range, suspectCount);
       else suspectLimits.forget(queue, ...range);
     }
@@ -114,7 +114,7 @@ export class Settlements {
       sequence.removeLeasesFrom(sequence.leased.at(0)!);
       sequence.sortWaiting();
       backlog.review(sequence);
-      this.scope.outbox.endAppendIfFull();
+      this.scope.output.endAppendIfFull();
     }
   }
 
@@ -165,26 +165,26 @@ export class Settlements {
     const count = isInTurn ? until - from : 1;
     const start = lease.offsetOf(from);
     member.endLease(lease, from, from + count, "acknowledged");
-    scope.outbox.acknowledged += count;
+    scope.output.acknowledged += count;
     if (!sequence && !terms.failure && terms.suspectLimit === 0) {
-      scope.outbox.pass(queue, start, start + count);
+      scope.output.pass(queue, start, start + count);
       return count;
     }
     const backlog = backlogs.open(queue);
     if (count === 1) backlog.recordSettled(start, sequence, terms);
-    else scope.outbox.pass(queue, start, start + count);
+    else scope.output.pass(queue, start, start + count);
     if (terms.suspectLimit > 0) backlog.clearSuspects(start, start + count);
     if (sequence) {
       sequence.removeFirstLease();
       backlog.review(sequence);
     }
-    scope.outbox.endAppendIfFull();
+    scope.output.endAppendIfFull();
     return count;
   }
 
   /** Counts a failed attempt, or defers the message. */
   private fail(member: Member, lease: Lease, number: number, attempt: Outcome, how: LeaseEnd): number {
-    const { outbox, subscription, now } = this.scope;
+    const { output, subscription, now } = this.scope;
     const { queue, terms } = lease;
     const sequence = this.backlogs.sequenceOf(lease, number);
     if (sequence && sequence.leased.at(0) !== number) return this.takeBackOutOfTurn(member, lease, number);
@@ -198,7 +198,7 @@ export class Settlements {
         ? afterFailedAttempt(subscription.group.settings, message, terms.failure, attempt, now.wallMs)
         : afterDeferral(message, terms.failure, now.wallMs + attempt.delayMs);
     const isExhausted = failure.state === FailureState.EXHAUSTED;
-    outbox[failure.deferred ? "deferred" : "failed"]++;
+    output[failure.deferred ? "deferred" : "failed"]++;
     member.endLease(lease, number, number + 1, how);
     if (sequence) this.returnLeases(member, backlog, sequence, sequence.removeLeasesFrom(number).slice(1), "withdrawn");
     if (terms.failure) backlog.retrying.delete(offset);
@@ -206,11 +206,11 @@ export class Settlements {
     // A message that its member failed in good order did not crash it.
     if (terms.suspectLimit > 0 && (!("error" in attempt && attempt.isCrash) || isExhausted))
       backlog.clearSuspects(offset, offset + 1);
-    outbox.change(queue).setFailure(failure);
+    output.change(queue).setFailure(failure);
     backlog.addFailure(failure);
     if (sequence) backlog.review(sequence);
-    if (isExhausted) outbox.emit({ kind: "exhausted", queue, offset });
-    outbox.endAppendIfFull();
+    if (isExhausted) output.emit({ kind: "exhausted", queue, offset });
+    output.endAppendIfFull();
     return 1;
   }
 

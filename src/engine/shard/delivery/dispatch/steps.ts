@@ -64,7 +64,7 @@ export interface Decisions {
 }
 
 /** Gathers a step's records and effects. Stored progress does not show the records until the step is over. */
-export class Outbox {
+export class StepOutput {
   acknowledged: number = 0;
   failed: number = 0;
   deferred: number = 0;

@@ -13,8 +13,8 @@ import {
 } from "../../../../../gen/gantry/peer/v1/flow_pb.js";
 import { Alarm } from "../../background.js";
 import type { OpenGroup } from "../../definitions.js";
-import type { Member } from "../dispatch/member.js";
-import { isLimited, Permit } from "../dispatch/permit.js";
+import type { Member } from "../dispatch/members/member.js";
+import { isLimited, Permit } from "../dispatch/members/permit.js";
 import { awaitedPriority, callShard, type FlowDeps, isNewer, nextStamp, REMIND_MS } from "./flow-calls.js";
 
 /** A permit that has had no turn by then goes back, for the other shards. */

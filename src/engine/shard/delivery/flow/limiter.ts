@@ -23,7 +23,7 @@ import { FairShare } from "../../../../common/util/fair-share.js";
 import { TokenBucket } from "../../../../common/util/token-bucket.js";
 import { Alarm } from "../../background.js";
 import type { OpenGroup } from "../../definitions.js";
-import { handlersFor } from "../dispatch/permit.js";
+import { handlersFor } from "../dispatch/members/permit.js";
 import { awaitedPriority, callShard, type FlowDeps, isNewer, nextStamp, REMIND_MS } from "./flow-calls.js";
 
 /** A shard that has failed this many calls, over this long, is taken to be down and to have no leases left. */

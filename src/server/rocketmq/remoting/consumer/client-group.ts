@@ -9,7 +9,7 @@ import type { Request } from "../request.js";
 import { CLIENT_REQUEST } from "../wire/codes.js";
 import type { StartKind } from "./group-start.js";
 import { RetryQueue } from "./retry-queue.js";
-import type { ConsumerContext } from "./shared.js";
+import type { ConsumerContext } from "./context.js";
 import { type Subscriber, Subscription } from "./subscription.js";
 
 /** How long a client that gives a queue up waits for its last commit, so that the next owner starts after it. */

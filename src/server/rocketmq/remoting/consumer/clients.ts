@@ -4,7 +4,7 @@ import { ANY_TOPIC } from "../../../api/access/access.js";
 import type { Peer } from "../peer.js";
 import type { Request } from "../request.js";
 import { ClientGroup } from "./client-group.js";
-import type { ConsumerContext } from "./shared.js";
+import type { ConsumerContext } from "./context.js";
 
 /** Heartbeats come every 30 s. A client that has sent none is known only by its pulls, which come every few seconds. */
 const SILENCE_MS = { described: 120_000, unknown: 40_000 };

@@ -2,7 +2,7 @@
 import { GantryError } from "../../../../common/model/errors.js";
 import { LIMITS } from "../../../../common/model/limits.js";
 import type { Answer } from "../service.js";
-import { Allowance } from "./shared.js";
+import { Allowance } from "./context.js";
 
 export class HeldRequests {
   private readonly allowance: Allowance = new Allowance(LIMITS.heldPulls, "pulls waiting");

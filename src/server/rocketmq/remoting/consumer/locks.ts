@@ -9,7 +9,7 @@ import { within } from "../../../../common/util/clock.js";
 import type { ClientGroup } from "./client-group.js";
 import type { Clients } from "./clients.js";
 import { checkClientId, checkWhole, objectsIn, textIn } from "./input.js";
-import type { ConsumerContext } from "./shared.js";
+import type { ConsumerContext } from "./context.js";
 
 /** Clients wait 1 s. */
 const ANSWER_MS = 700;

@@ -11,7 +11,7 @@ import type { ClientGroup } from "./client-group.js";
 import type { Clients } from "./clients.js";
 import type { StartKind } from "./group-start.js";
 import { checkClientId, type JsonObject, objectIn, objectsIn, textIn } from "./input.js";
-import type { ConsumerContext } from "./shared.js";
+import type { ConsumerContext } from "./context.js";
 import { checkedFilter, type Subscription } from "./subscription.js";
 
 /** Clients wait 3 s for these answers, and some close the connection after a timeout. */

@@ -10,7 +10,7 @@ import type { ClientGroup } from "./client-group.js";
 import type { Clients } from "./clients.js";
 import { type GroupStart, isYoung } from "./group-start.js";
 import { clamped, whole } from "./input.js";
-import { type ConsumerContext, throughFailover } from "./shared.js";
+import { type ConsumerContext, throughFailover } from "./context.js";
 import type { Subscription } from "./subscription.js";
 
 /** Clients wait 3 s for most answers. A commit has no answer that matters, and the last one is not repeated. */
@@ -26,7 +26,7 @@ export class OffsetRequests {
     private readonly clients: Clients,
   ) {}
 
-  /** Java 4.9 takes any error for "no offset", and would skip the backlog. So the dispatcher answers no failure of this. */
+  /** Java 4.9 takes any error for "no offset", and would skip the backlog. So the router answers no failure of this. */
   async committed(request: Request): Promise<Answer> {
     const group = this.clients.group(request);
     const topic = request.text("topic");

@@ -1,5 +1,5 @@
 /** The leases of popped messages. A client settles one by its queue and offset, on the connection that brought it. */
-import type { Allowance } from "./shared.js";
+import type { Allowance } from "./context.js";
 
 export interface Popped {
   readonly lease: string;

@@ -15,7 +15,7 @@ import { clamped, textIn, whole } from "./input.js";
 import type { Popped } from "./popped-messages.js";
 import { BATCH_MESSAGES_MAX } from "./pulls.js";
 import { LISTENER_FAILED } from "./send-backs.js";
-import type { ConsumerContext } from "./shared.js";
+import type { ConsumerContext } from "./context.js";
 import type { Subscription } from "./subscription.js";
 
 const ANY_QUEUE = -1;

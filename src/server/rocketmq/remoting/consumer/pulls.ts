@@ -12,7 +12,7 @@ import { RESPONSE } from "../wire/codes.js";
 import type { ClientGroup } from "./client-group.js";
 import type { Clients } from "./clients.js";
 import { checkWhole, clamped, whole } from "./input.js";
-import { type ConsumerContext, throughFailover } from "./shared.js";
+import { type ConsumerContext, throughFailover } from "./context.js";
 import type { Subscription } from "./subscription.js";
 
 /** The bits of a pull's `sysFlag`. */

@@ -9,7 +9,7 @@ import type { ReceivedMessage } from "../../../../../gen/gantry/v1/message_pb.js
 import { LIMITS } from "../../../../common/model/limits.js";
 import type { Principal } from "../../../api/access/access.js";
 import { within } from "../../../../common/util/clock.js";
-import type { ConsumerContext } from "./shared.js";
+import type { ConsumerContext } from "./context.js";
 import type { Subscription } from "./subscription.js";
 
 /** A commit comes with the next pull, so a client that holds leases is made to pull this often. */

@@ -10,7 +10,7 @@ import type { Answer, SentMessage } from "../service.js";
 import { RESPONSE } from "../wire/codes.js";
 import type { ClientGroup } from "./client-group.js";
 import type { Clients } from "./clients.js";
-import { type ConsumerContext, throughFailover } from "./shared.js";
+import { type ConsumerContext, throughFailover } from "./context.js";
 import type { Subscription } from "./subscription.js";
 
 /** Clients do not send their listener's error. */
@@ -34,7 +34,7 @@ export class SendBacks {
     private readonly clients: Clients,
   ) {}
 
-  /** Go commits past the message whatever the answer says. So the dispatcher answers this only if it succeeds. */
+  /** Go commits past the message whatever the answer says. So the router answers this only if it succeeds. */
   async sendBack(request: Request): Promise<Answer> {
     const group = this.clients.group(request, request.text("group"));
     const level = request.integer("delayLevel", 0);

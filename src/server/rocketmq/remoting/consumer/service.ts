@@ -11,7 +11,7 @@ import { OffsetRequests } from "./offsets.js";
 import { Pops } from "./pops.js";
 import { Pulls } from "./pulls.js";
 import { SendBacks } from "./send-backs.js";
-import { Allowance, type ConsumerContext } from "./shared.js";
+import { Allowance, type ConsumerContext } from "./context.js";
 
 export function consumerService(front: FrontContext): Service {
   const context: ConsumerContext = {

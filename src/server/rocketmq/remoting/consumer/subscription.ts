@@ -12,7 +12,7 @@ import { delayOfLevel } from "../messages/properties.js";
 import type { ClientList, Listed } from "./client-lists.js";
 import { GroupStart } from "./group-start.js";
 import { PoppedMessages } from "./popped-messages.js";
-import type { ConsumerContext } from "./shared.js";
+import type { ConsumerContext } from "./context.js";
 
 /** RocketMQ's first retry waits for level 3, and each further one for the next level. */
 const BACKOFF_MS: readonly bigint[] = Array.from({ length: 16 }, (_, retry) => BigInt(delayOfLevel(3 + retry)));

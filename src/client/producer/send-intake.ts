@@ -59,7 +59,7 @@ interface Destination {
 }
 
 /** One producer's pending sends, over all topics. */
-export class SendOutbox {
+export class SendIntake {
   readonly ledger: SendLedger;
   /** Once false, sends are refused. */
   accepting: boolean = true;
@@ -73,7 +73,7 @@ export class SendOutbox {
   private overflow: GantryError | undefined;
   private sweepingAborted: boolean = false;
 
-  /** `onBusy` is called when the outbox starts to hold streams and timers, and when it stops. */
+  /** `onBusy` is called when the intake starts to hold streams and timers, and when it stops. */
   constructor(
     private readonly connection: Connection,
     bufferBytes: number,

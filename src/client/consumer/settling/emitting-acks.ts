@@ -1,9 +1,9 @@
 /** Puts acknowledgements, with what their messages emitted, into settlements that keep within the broker's limits. */
-import type { EncodedEntry } from "../../common/model/encoding/settle-frames.js";
-import { LIMITS } from "../../common/model/limits.js";
-import type { Emitted } from "./emitted.js";
+import type { EncodedEntry } from "../../../common/model/encoding/settle-frames.js";
+import { LIMITS } from "../../../common/model/limits.js";
+import type { Emitted } from "../emitted.js";
 import { type NamedRange, toRanges } from "./lease-ranges.js";
-import { appendSpan, type Span } from "./leased-run.js";
+import { appendSpan, type Span } from "../leased-run.js";
 import type { SettleAction } from "./settle-stream.js";
 
 /** A message that emits more has a settlement to itself. */

@@ -2,19 +2,26 @@
  * Tells the broker what became of one Pull stream's leases. It gathers them in rounds and sends each round's
  * acknowledgements first, so that nothing about a message arrives before the acknowledgement of an earlier one.
  */
-import type { RefusedLeases } from "../../../gen/gantry/v1/consumer_pb.js";
-import { errorFromProto } from "../../common/model/encoding/error-proto.js";
-import type { GantryError } from "../../common/model/errors.js";
-import { DEFAULTS } from "../../common/model/limits.js";
-import type { Channel } from "../../common/rpc/client/channel.js";
-import type { Delivery } from "../messages/types.js";
-import { activeTracing, LINKS_MAX, type Source } from "../tracing.js";
-import { type Deferred, deferred } from "../waiting.js";
+import type { RefusedLeases } from "../../../../gen/gantry/v1/consumer_pb.js";
+import { errorFromProto } from "../../../common/model/encoding/error-proto.js";
+import type { GantryError } from "../../../common/model/errors.js";
+import { DEFAULTS } from "../../../common/model/limits.js";
+import type { Channel } from "../../../common/rpc/client/channel.js";
+import type { Delivery } from "../../messages/types.js";
+import { activeTracing, LINKS_MAX, type Source } from "../../tracing.js";
+import { type Deferred, deferred } from "../../waiting.js";
 import { AckPace, LINGER_MS } from "./ack-pace.js";
 import { emittedBytes, emittingAcks, type SettlementPart } from "./emitting-acks.js";
-import type { Failure } from "./handler-errors.js";
+import type { Failure } from "../handler-errors.js";
 import { partsInRanges, type NamedRange, toRanges } from "./lease-ranges.js";
-import { appendSpan, DeliveredMessage, type LeasedRun, leaseLost, type LeaseSettler, type Span } from "./leased-run.js";
+import {
+  appendSpan,
+  DeliveredMessage,
+  type LeasedRun,
+  leaseLost,
+  type LeaseSettler,
+  type Span,
+} from "../leased-run.js";
 import { type SettleAction, type SettlementSender, SharedSettleStream } from "./settle-stream.js";
 
 /** A round goes out while earlier ones wait for the disk, but a slow disk makes rounds larger rather than more. */

@@ -2,8 +2,8 @@
  * Tells which of a member's ended leases were acknowledged, so that a client can repeat an acknowledgement. It lists the
  * others, which are few, so an acknowledgement costs it nothing.
  */
-import type { LeaseSpan } from "../../../../common/model/ids.js";
-import { RangeSet } from "../../../../common/util/range-set.js";
+import type { LeaseSpan } from "../../../../../common/model/ids.js";
+import { RangeSet } from "../../../../../common/util/range-set.js";
 
 /** Past this many ranges, the older half is forgotten. */
 const RANGES_MAX = 4096;

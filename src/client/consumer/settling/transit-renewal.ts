@@ -2,8 +2,8 @@
  * A lease starts when the broker sends its message, which on a slow link may be long before it arrives. A member's
  * leases are numbered in order, so those that are still on their way can be renewed unseen.
  */
-import { formatLease } from "../../common/model/ids.js";
-import { LIMITS } from "../../common/model/limits.js";
+import { formatLease } from "../../../common/model/ids.js";
+import { LIMITS } from "../../../common/model/limits.js";
 import type { Settler } from "./settler.js";
 
 const RENEWALS_PER_LEASE = 3;

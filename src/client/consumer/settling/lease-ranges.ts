@@ -1,6 +1,6 @@
 /** Between the spans that a consumer holds and the lease ranges that the broker knows them by. */
-import { formatLease, parseLease } from "../../common/model/ids.js";
-import { appendSpan, type Span } from "./leased-run.js";
+import { formatLease, parseLease } from "../../../common/model/ids.js";
+import { appendSpan, type Span } from "../leased-run.js";
 
 export interface NamedRange {
   readonly first: string;

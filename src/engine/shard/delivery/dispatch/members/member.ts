@@ -1,13 +1,13 @@
 /** One pull's share of one shard: its leases, how many more it should get, and what it is about to be told. */
-import { type MemberLoad, MemberLoadSchema } from "../../../../../gen/gantry/peer/v1/flow_pb.js";
-import { memberIdOf } from "../../../../common/model/ids.js";
-import type { JoinOptions, LeasedSlice, PullSink } from "../../../../common/model/shard-api.js";
-import { RangeSet } from "../../../../common/util/range-set.js";
+import { type MemberLoad, MemberLoadSchema } from "../../../../../../gen/gantry/peer/v1/flow_pb.js";
+import { memberIdOf } from "../../../../../common/model/ids.js";
+import type { JoinOptions, LeasedSlice, PullSink } from "../../../../../common/model/shard-api.js";
+import { RangeSet } from "../../../../../common/util/range-set.js";
 import { LeaseHistory } from "./lease-history.js";
 import { Lease, LeaseTable, type LeaseTerms } from "./lease-table.js";
 import { handlersFor, type Load, type Permit } from "./permit.js";
-import type { LoadedRun } from "./run-layout.js";
-import type { Now } from "./steps.js";
+import type { LoadedRun } from "../run-layout.js";
+import type { Now } from "../steps.js";
 
 /** A member is sent about twice what it settles in this time. */
 const PACE_INTERVAL_MS = 50;

@@ -2,9 +2,9 @@
  * One member's leases. Each message has a lease number, and numbers rise in the order of delivery. Messages with
  * consecutive numbers and offsets share one `Lease`, which is split only when a part of it is treated differently.
  */
-import type { Failure } from "../../../../../gen/gantry/store/v1/records_pb.js";
-import { invariant } from "../../../../common/model/errors.js";
-import type { RunLayout } from "./run-layout.js";
+import type { Failure } from "../../../../../../gen/gantry/store/v1/records_pb.js";
+import { invariant } from "../../../../../common/model/errors.js";
+import type { RunLayout } from "../run-layout.js";
 
 /** Why these messages are not ordinary first deliveries. */
 export interface LeaseTerms {

@@ -11,21 +11,21 @@ import {
   type SettlementSchema,
   SettleRequestSchema,
   SettleResponseSchema,
-} from "../../../gen/gantry/v1/consumer_pb.js";
-import { errorFromProto } from "../../common/model/encoding/error-proto.js";
+} from "../../../../gen/gantry/v1/consumer_pb.js";
+import { errorFromProto } from "../../../common/model/encoding/error-proto.js";
 import {
   ackAndSendIn,
   type EmittingAck,
   encodeAck,
   encodeAckAndSend,
   readDone,
-} from "../../common/model/encoding/settle-frames.js";
-import { GantryError } from "../../common/model/errors.js";
-import type { Channel, ClientStream } from "../../common/rpc/client/channel.js";
-import { decode, encode } from "../../common/rpc/codec.js";
-import { isTransient } from "../connection/failures.js";
-import { Backoff } from "../connection/retry.js";
-import { streamEnded } from "../connection/watched-stream.js";
+} from "../../../common/model/encoding/settle-frames.js";
+import { GantryError } from "../../../common/model/errors.js";
+import type { Channel, ClientStream } from "../../../common/rpc/client/channel.js";
+import { decode, encode } from "../../../common/rpc/codec.js";
+import { isTransient } from "../../connection/failures.js";
+import { Backoff } from "../../connection/retry.js";
+import { streamEnded } from "../../connection/watched-stream.js";
 
 /** A frame ends with the settlement that takes it past either. */
 const FRAME_BYTES = 256 * 1024;

@@ -1,6 +1,6 @@
 /** What the core knows of a group's rate limit and its cap on messages in flight. The rest is in `delivery/flow`. */
-import type { MemberLoad } from "../../../../../gen/gantry/peer/v1/flow_pb.js";
-import type { Group } from "../../../../../gen/gantry/v1/group_pb.js";
+import type { MemberLoad } from "../../../../../../gen/gantry/peer/v1/flow_pb.js";
+import type { Group } from "../../../../../../gen/gantry/v1/group_pb.js";
 
 /** A member's prefetch is at most what the rate limit allows in this time, so that a stalled handler builds up no burst. */
 const PREFETCH_MS_MAX = 200;

@@ -38,7 +38,7 @@ function heldBytesOf({ headerBytes, body }: Command): number {
   return REQUEST_OVERHEAD_BYTES + headerBytes + body.length;
 }
 
-export class Dispatcher {
+export class RequestRouter {
   private openRequests: number = 0;
   private onIdle: (() => void) | undefined;
   private openBytes: number = 0;
