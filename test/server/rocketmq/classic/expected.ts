@@ -124,11 +124,12 @@ const delayed =
 /** What Gantry's own API must show after a scenario. */
 export const AFTERWARDS: Record<string, (gantry: Client, outcome: Outcome) => Promise<unknown>> = {
   async fields(gantry, { topic, saw }) {
+    const { id, orderKey } = saw as { id: string; orderKey?: string };
     const found = [];
-    for await (const { message } of gantry.admin.findMessages({ topic, id: saw.id })) found.push(message);
+    for await (const { message } of gantry.admin.findMessages({ topic, id })) found.push(message);
     const lookupKeys = ["invoice-81", "customer-7"];
     expect(found[0]).toMatchObject({ tag: "paid", lookupKeys });
-    const properties = { region: "zürich", ...(saw.orderKey && { SHARDING_KEY: saw.orderKey }) };
+    const properties = { region: "zürich", ...(orderKey && { SHARDING_KEY: orderKey }) };
     expect([found[0]!.text(), found[0]!.properties]).toEqual(["größe 🙂", properties]);
   },
   transactions: (gantry, { topic }) =>

@@ -28,7 +28,7 @@ export interface Outcome {
   scenario: string;
   /** Also the name of its group. */
   topic: string;
-  saw?: any;
+  saw?: unknown;
   error?: string;
 }
 
@@ -56,14 +56,14 @@ export class Program {
   }
 
   /** The lines of JSON that it has printed so far. */
-  get lines(): any[] {
+  get lines(): Record<string, unknown>[] {
     return (this.process.stdout.match(/^\{.*\n/gm) ?? []).map((line) => JSON.parse(line));
   }
 
   /** Waits for the scenario's end, and throws its error. */
   async outcome(scenario: string): Promise<Outcome> {
     await this.process.waitFor("stdout", new RegExp(`"scenario":"${scenario}".*\n`));
-    const outcome: Outcome = this.lines.find((line) => line.scenario === scenario);
+    const outcome = this.lines.find((line) => line.scenario === scenario) as unknown as Outcome;
     if (outcome.error) throw new Error(`${outcome.error}\n${this.process.stderr.slice(0, 500)}`);
     return outcome;
   }

@@ -37,13 +37,15 @@ public final class Clients {
     return new AclClientRPCHook(new SessionCredentials(System.getenv("ACCESS_KEY"), secret));
   }
 
-  static void start(String address) throws MQClientException {
+  static void start(String address) throws Exception {
     Report.tuneClients();
     nameServer = address;
     producer = configure(new DefaultMQProducer("producers", SIGNER));
     producer.start();
     admin = configure(new DefaultMQAdminExt(SIGNER, TIMEOUT_MS));
     admin.start();
+    // Threads that all make the first connection wait for each other, and give up after 3 s.
+    Report.until(() -> broker() != null, () -> "no connection");
   }
 
   /** Clients with one instance name share a connection and their threads. */

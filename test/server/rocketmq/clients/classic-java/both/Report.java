@@ -3,11 +3,13 @@ import java.util.List;
 import java.util.Map;
 import java.util.concurrent.Callable;
 import java.util.function.Supplier;
+import java.util.regex.Pattern;
 import org.apache.rocketmq.remoting.protocol.RemotingSerializable;
 
 /** Runs scenarios side by side, and prints a line of JSON for each: what it saw, or its error. */
 public final class Report {
   private static final long PATIENCE_MS = 1000 * Long.parseLong(System.getenv().getOrDefault("PATIENCE_S", "120"));
+  private static final Pattern SHORT_TIMEOUT = Pattern.compile("No route info|Remoting(Timeout|Connect)Exception");
 
   interface Scenario {
     /** `topic` is a name that nothing else uses. */
@@ -51,7 +53,7 @@ public final class Report {
         return Map.of("scenario", name, "topic", topic, "saw", scenario.run(topic));
       } catch (Throwable error) {
         String text = describe(error);
-        if (--tries > 0 && (text.contains("No route info") || text.contains("RemotingTimeoutException"))) continue;
+        if (--tries > 0 && SHORT_TIMEOUT.matcher(text).find()) continue;
         return Map.of("scenario", name, "topic", topic, "error", text);
       }
     }
