@@ -7,7 +7,7 @@ import type { Command, Fields } from "./wire/command.js";
 
 const GO_VERSION = 317;
 const INTEGER = /^-?\d{1,19}$/;
-const CLIENT_HINT = "Use one of RocketMQ's clients.";
+export const CLIENT_HINT = "Use one of RocketMQ's clients.";
 
 /** A request whose sender has been identified. Its readers throw INVALID_ARGUMENT for what is missing or malformed. */
 export class Request {

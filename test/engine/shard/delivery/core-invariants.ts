@@ -10,7 +10,7 @@ export function checkInvariants(core: DispatchCore): void {
   let readyCount = 0;
   const followers = new Map(core.view.members.map((member) => [member, 0]));
   for (const backlog of backlogs.all()) {
-    const { deferred, waiting, sequences, scan } = backlog;
+    const { withheld, waiting, sequences, scan } = backlog;
     const { failures, passed } = scan.progress;
     let listed = 0;
     for (const message of waiting.values()) {
@@ -23,7 +23,7 @@ export function checkInvariants(core: DispatchCore): void {
       assert(!sequence || (!sequence.holder && sequence.waiting.at(0) === message), "a ready message is not first");
     }
     assert(
-      listed === PRIORITIES.reduce((sum, priority) => sum + backlog.readyAt(priority).size, deferred.size),
+      listed === PRIORITIES.reduce((sum, priority) => sum + backlog.readyAt(priority).size, withheld.size),
       "a ready message does not wait",
     );
     totals.waitingCount += waiting.size;

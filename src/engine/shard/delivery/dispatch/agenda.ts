@@ -12,7 +12,7 @@ export interface BoostedKey<Backlog> {
 export class Level<Backlog> {
   /** The queues with ready messages. */
   readonly ready: Set<Backlog> = new Set();
-  /** How many messages are ready. Priority 0 also counts those that are deferred. */
+  /** How many messages are ready. Priority 0 also counts those that are withheld. */
   readyCount: number = 0;
   readonly boosts: Fifo<BoostedKey<Backlog>> = new Fifo();
 }
@@ -21,7 +21,7 @@ export class Level<Backlog> {
 export class Agenda<Backlog> {
   /** In the order of their turns. */
   readonly scans: Fifo<Backlog> = new Fifo();
-  readonly deferred: Set<Backlog> = new Set();
+  readonly withheld: Set<Backlog> = new Set();
   /** Leased sequences with waiting messages that their holder might take. */
   readonly flowing: Map<Sequence, Backlog> = new Map();
   readonly refills: Fifo<{ backlog: Backlog; sequence: Sequence; parking: Parking }> = new Fifo();

@@ -1,7 +1,7 @@
 /**
  * The messages of one queue that the scan has gone past and that are not settled: which wait for what.
  *
- * A message is ready or deferred exactly when it waits, is intact, its backoff is over, and nothing is ahead of it
+ * A message is ready or withheld exactly when it waits, is intact, its backoff is over, and nothing is ahead of it
  * in its sequence. A failure outside any sequence is here only from when it is due; until then only stored progress has it.
  */
 import { type Failure, FailureState } from "../../../../../gen/gantry/store/v1/records_pb.js";
@@ -46,7 +46,7 @@ export class Backlog {
   /** By priority, with holes. */
   private readonly ready: (RangeSet | undefined)[] = [];
   /** Ready suspects that no member could take within their limit. */
-  readonly deferred: RangeSet = new RangeSet();
+  readonly withheld: RangeSet = new RangeSet();
   /** The retries that are leased, by offset. */
   retrying: Map<number, Sequence | undefined> = NONE;
 
@@ -67,13 +67,13 @@ export class Backlog {
   }
 
   isListed({ offset, priority }: Waiting): boolean {
-    return this.ready[priority]?.has(offset) === true || this.deferred.has(offset);
+    return this.ready[priority]?.has(offset) === true || this.withheld.has(offset);
   }
 
   /** Puts the queue back on the agenda for all that it has ready. */
   relist(): void {
     this.ready.forEach((list, priority) => !list!.isEmpty && this.agenda.level(priority).ready.add(this));
-    if (!this.deferred.isEmpty) this.agenda.deferred.add(this);
+    if (!this.withheld.isEmpty) this.agenda.withheld.add(this);
   }
 
   /** Takes up the sequences that stored progress says are held up. */
@@ -217,11 +217,11 @@ export class Backlog {
     if (sequence) sequence.isRetrying = true;
   }
 
-  defer(offset: number): void {
+  withhold(offset: number): void {
     this.unlist(this.waiting.get(offset)!);
     this.agenda.level(0).readyCount++;
-    this.deferred.add(offset, offset + 1);
-    this.agenda.deferred.add(this);
+    this.withheld.add(offset, offset + 1);
+    this.agenda.withheld.add(this);
   }
 
   /** Records that a message is neither queued nor a failure any more. */
@@ -330,9 +330,9 @@ export class Backlog {
   private unlist(message: Waiting): void {
     if (!this.isListed(message)) return;
     const { offset, priority } = message;
-    const isDeferred = this.deferred.has(offset);
-    (isDeferred ? this.deferred : this.readyAt(priority)).remove(offset, offset + 1);
-    this.agenda.level(isDeferred ? 0 : priority).readyCount--;
+    const isWithheld = this.withheld.has(offset);
+    (isWithheld ? this.withheld : this.readyAt(priority)).remove(offset, offset + 1);
+    this.agenda.level(isWithheld ? 0 : priority).readyCount--;
   }
 
   /** Gives all of a sequence's waiting messages at least this priority. */

@@ -71,7 +71,7 @@ export class Handout {
     roster.survey(nowMs);
     backlogs.adjustTracking();
     if (this.lookAgainAtMs <= nowMs) this.lookAgain();
-    for (const backlog of agenda.deferred) if (!this.serve(backlog, backlog.deferred, agenda.deferred)) break;
+    for (const backlog of agenda.withheld) if (!this.serve(backlog, backlog.withheld, agenda.withheld)) break;
     const { offerCount } = agenda;
     if (scope.hasPriorities) this.serveByPriority();
     else this.serveLevel(0);
@@ -153,7 +153,7 @@ export class Handout {
     return "paused";
   }
 
-  /** Leases a queue's ready or deferred messages. False if no more can go out in this round. */
+  /** Leases a queue's ready or withheld messages. False if no more can go out in this round. */
   private serve(backlog: Backlog, list: RangeSet, queues: Set<Backlog>): boolean {
     const { roster } = this;
     while (!list.isEmpty) {
@@ -174,8 +174,8 @@ export class Handout {
       const member = suspectLimit > 0 ? roster.chooseForSuspect(suspectLimit) : roster.choose();
       if (!member) {
         if (!roster.hasRoom()) return false;
-        if (list === backlog.deferred) return true;
-        backlog.defer(offset);
+        if (list === backlog.withheld) return true;
+        backlog.withhold(offset);
       } else if (copy) {
         this.leaseWaiting(member, backlog, message, suspectLimit);
         if (sequence) backlog.review(sequence);

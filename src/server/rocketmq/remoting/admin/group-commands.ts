@@ -48,6 +48,7 @@ function targetOf(request: Request, queue: number): MessageInitShape<typeof Posi
   return { place: timeMs < 0 ? { case: "edge", value: Edge.LATEST } : { case: "timeMs", value: clampTime(timeMs) } };
 }
 
+/** Answers mqadmin's requests about groups, through Gantry's own API and so with its rights and audit log. */
 export class GroupCommands {
   constructor(
     private readonly context: FrontContext,

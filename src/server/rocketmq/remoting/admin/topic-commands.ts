@@ -20,6 +20,7 @@ import { visibleGroups, visibleTopics } from "./visible.js";
 const READ_AND_WRITE = 6;
 const TOPICS_AT_ONCE_MAX = 10_000;
 
+/** Answers mqadmin's requests about topics, through Gantry's own API and so with its rights and audit log. */
 export class TopicCommands {
   constructor(
     private readonly context: FrontContext,

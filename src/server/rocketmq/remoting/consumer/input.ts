@@ -1,10 +1,9 @@
 /** Reads the JSON bodies and the fields of consumers' requests. */
 import { invalidField } from "../../../api/checks.js";
-import type { Request } from "../request.js";
+import { type Request, CLIENT_HINT } from "../request.js";
 
 export type JsonObject = Readonly<Record<string, unknown>>;
 
-const HINT = "Use one of RocketMQ's clients.";
 const CLIENT_ID_CHARACTERS_MAX = 255;
 /** A physical offset has 48 bits for it. */
 const OFFSET_MAX = 2 ** 48 - 1;
@@ -20,7 +19,7 @@ export function objectsIn(value: unknown): JsonObject[] {
 /** Without `fallback` the member is required. */
 export function textIn(object: JsonObject, name: string, fallback?: string): string {
   const value = object[name] ?? fallback;
-  if (typeof value !== "string") throw invalidField(name, "it is missing, or is not text", HINT);
+  if (typeof value !== "string") throw invalidField(name, "it is missing, or is not text", CLIENT_HINT);
   return value;
 }
 
@@ -35,7 +34,7 @@ export function checkClientId(clientId: string): string {
 
 export function checkWhole(name: string, value: unknown, max: number = OFFSET_MAX): number {
   if (Number.isInteger(value) && (value as number) >= 0 && (value as number) <= max) return value as number;
-  throw invalidField(name, `it is not a whole number from 0 to ${max}`, HINT);
+  throw invalidField(name, `it is not a whole number from 0 to ${max}`, CLIENT_HINT);
 }
 
 /** A queue's number or an offset. */

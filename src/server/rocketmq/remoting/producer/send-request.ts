@@ -5,7 +5,7 @@ import { type Codec, unpackBody, unzip } from "../../bodies.js";
 import { unpackLz4 } from "../messages/lz4.js";
 import { parseProperties } from "../messages/properties.js";
 import { unpackZstd } from "../messages/zstd.js";
-import type { Request } from "../request.js";
+import { type Request, CLIENT_HINT } from "../request.js";
 import { REQUEST, SYS_FLAG } from "../wire/codes.js";
 
 /** One message, as places in its request's `body` and `text`. */
@@ -75,8 +75,7 @@ function entriesOfBatch(batch: Buffer): Entry[] {
   const entries: Entry[] = [];
   let at = 0;
   const take = (count: number): number => {
-    if (count > batch.length - at)
-      throw invalidField("batch", "a message is cut off", "Use one of RocketMQ's clients.");
+    if (count > batch.length - at) throw invalidField("batch", "a message is cut off", CLIENT_HINT);
     return (at += count) - count;
   };
   do {
