@@ -1,7 +1,9 @@
 import { create } from "@bufbuild/protobuf";
 import { expect, test } from "vitest";
 import { KeyStepSchema } from "../../../gen/gantry/store/v1/definitions_pb.js";
+import { Outcome } from "../../../gen/gantry/v1/transaction_pb.js";
 import { hashOfKey, movedQueue } from "../../../src/common/model/messages/key-steps.js";
+import { incoming } from "../../support/shard-harness.js";
 import { churn, DAY, files, half, range, repair, useShards } from "./helpers.js";
 
 const open = useShards();
@@ -37,4 +39,21 @@ test("a repair that has lost the record of a rebalance sends no key back to its 
   await repair(h, [topic]);
   await h.start();
   expect(await queues()).toEqual([0, 0, 1, 1, 1, 1]);
+});
+
+test("a key stays if its half message becomes a delayed one while the keys are being moved", async () => {
+  const step = create(KeyStepSchema, { from: 1, to: 2 });
+  const [orderKey, other] = range(100)
+    .map((number) => `key-${number}`)
+    .filter((key) => movedQueue(hashOfKey(key), step) >= 0) as [string, string];
+  const h = await open();
+  const before = await h.topic();
+  const others = [{ topic: before, messages: [incoming(before, "placed")] }];
+  await h.send(before, [{ orderKey: other }], half());
+  const [id] = await h.send(before, [{ orderKey, delayMs: BigInt(DAY) }], { ...half(), ...{ others } });
+  const topic = await h.updateTopic({ ...before, keySteps: [step] }, { queues: 2 });
+  const committing = h.shard.endTransaction(id!, Outcome.COMMIT);
+  const sending = h.send(topic, [{ orderKey }]);
+  await committing;
+  expect(await sending).toMatchObject([{ queue: 0 }]);
 });

@@ -25,19 +25,22 @@ export function hasKeysToMove({ definition, moves }: TopicState): boolean {
   return moves.length < definition.keySteps.length;
 }
 
-/** The order keys of the topic's delayed and half messages, some at a time. Undefined stands for an unreadable one. */
+/**
+ * The order keys of the topic's half and delayed messages, some at a time. Undefined stands for an unreadable one. The
+ * half messages come first, because a commit can turn one into a delayed message meanwhile.
+ */
 async function* heldKeys(deps: Deps, topic: TopicState): AsyncGenerator<(string | undefined)[]> {
+  for (const undecided of [...deps.state.transactions.all()]) {
+    if (undecided.topicId !== topic.id) continue;
+    const half = halfIn(await deps.reader.byId(undecided));
+    if (deps.state.transactions.get(undecided)) yield [half && orderKeyOf(half)];
+  }
   let token = "";
   do {
     const { messages, nextPageToken } = await listPendingTimers(deps, topic, { size: TIMERS_PER_PAGE, token });
     yield messages.map(({ message }) => message!.orderKey);
     token = nextPageToken;
   } while (token !== "");
-  for (const undecided of [...deps.state.transactions.all()]) {
-    if (undecided.topicId !== topic.id) continue;
-    const half = halfIn(await deps.reader.byId(undecided));
-    if (deps.state.transactions.get(undecided)) yield [half && orderKeyOf(half)];
-  }
 }
 
 /** Their hashes, or undefined if they cannot all be found. */
