@@ -16,6 +16,7 @@ import type { SuspectLocks } from "../../../gen/gantry/peer/v1/suspect_lock_pb.j
 import type { TopicCalls } from "../../../gen/gantry/peer/v1/topic_calls_pb.js";
 import type { Admin } from "../../../gen/gantry/v1/admin_pb.js";
 import { unknownShardCall } from "../../common/model/shard-api.js";
+import type { Space } from "../log/log-store.js";
 import type { OpenGroup } from "./definitions.js";
 import type { GroupLimits } from "./delivery/flow/group-limits.js";
 import { importProgress } from "./delivery/import-progress.js";
@@ -26,6 +27,7 @@ import type { OutboxRelay } from "./outbox/outbox-relay.js";
 import type { Needs } from "./parts.js";
 import { listBlockers } from "./queries/blockers.js";
 import { unfinishedKeys } from "./queries/unfinished-keys.js";
+import type { SpaceHolders } from "./retention/space-holders.js";
 import type { Replies } from "./send/replies.js";
 import type { Sender } from "./send/sender.js";
 import type { TimerScheduler } from "./timers/scheduler.js";
@@ -34,6 +36,8 @@ type Parts = Needs<"state" | "journal" | "clock" | "reader" | "background" | "lo
   readonly memberships: Memberships;
   readonly limits: GroupLimits;
   readonly spill: FailureSpill;
+  readonly space: Space;
+  readonly holders: SpaceHolders;
   readonly replies: Replies;
   readonly scheduler: Pick<TimerScheduler, "cancelByKey">;
   readonly sender: Pick<Sender, "moveKeys">;

@@ -31,6 +31,7 @@ import { Retention } from "./retention/retention.js";
 import { TimerScheduler } from "./timers/scheduler.js";
 import { ackAndSend } from "./outbox/ack-and-send.js";
 import { Emitter } from "./outbox/emitter.js";
+import { OutboxHold } from "./outbox/outbox-hold.js";
 import { OutboxRelay } from "./outbox/outbox-relay.js";
 import type { SendListener } from "./send/batch-draft.js";
 import { Replies } from "./send/replies.js";
@@ -61,6 +62,7 @@ export interface OtherShards {
 
 export interface LeaderOperations {
   readonly api: ShardApi;
+  readonly outboxHold: OutboxHold;
   /** Ends the streams that the journal does not know of. */
   endStreams(error: GantryError): void;
   measure(): Promise<ShardMeasures>;
@@ -108,10 +110,12 @@ export function startOperations(
   };
   const forSends = { ...basics, definitions, space, serials, holders, listener };
   const sender = new Sender({ ...forSends, expiryClock: clockWatch.expiryClock });
-  const relay = new OutboxRelay({ ...basics, sendTo });
+  const outboxHold = new OutboxHold(basics.clock);
+  const relay = new OutboxRelay({ ...basics, sendTo, hold: outboxHold });
   const emitter = new Emitter({ ...forSends, relay });
   const forEmits = { ...forSends, memberships, emitter, relay };
-  const forAdmin = { ...withMembers, sender, relay, scheduler, replies: new Replies({ ...basics, space, holders }) };
+  const replies = new Replies({ ...basics, space, holders });
+  const forAdmin = { ...withMembers, space, holders, sender, relay, scheduler, replies };
   const runOffsetCall = startOffsetCalls({ ...withMembers, store, deadLettering });
   const forOutcomes = pacedForOutcomes({ ...basics, space, recentHalves, emitter });
   const retention = new Retention({ ...withMembers, clockWatch });
@@ -243,9 +247,11 @@ export function startOperations(
   };
   return {
     api,
+    outboxHold,
     endStreams(error: GantryError): void {
       checkBacks.endAll(error);
       relay.stop();
+      outboxHold.end();
     },
     measure: () => measureShard(withMembers),
   };

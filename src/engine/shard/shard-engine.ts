@@ -177,6 +177,11 @@ export class ShardEngine {
     return this.role?.operations?.measure();
   }
 
+  /** Undefined unless it leads. */
+  get outboxHold(): LeaderOperations["outboxHold"] | undefined {
+    return this.role?.operations?.outboxHold;
+  }
+
   /** Empty unless it leads. */
   abandoned(): Abandoned[] {
     return this.role?.operations ? this.abandonedScan.of(this.state, this.options.clock) : [];

@@ -1,4 +1,5 @@
 /** Backs up a running cluster over the network. Each backup starts as links to the last one's files, and is then caught up. */
+import { randomUUID } from "node:crypto";
 import fs from "node:fs/promises";
 import { dirname, join, resolve } from "node:path";
 import { Backup } from "../../../gen/gantry/peer/v1/backup_pb.js";
@@ -26,6 +27,9 @@ import { catchUp, type LeaderLog } from "./backup-log.js";
 import { isPassing, type RemoteCluster } from "./remote-cluster.js";
 
 const RESUMES_MAX = 3;
+const CUTS_MAX = 5;
+const UNEVEN_CUT =
+  "The shards could not be copied up to one moment. After a restore, what was emitted or committed from one shard to another during the backup may be missing or repeated. Back up again.";
 const WORK_FOLDER = "unfinished";
 const OTHER_NAMES = /^(unfinished|lock.*|lost\+found|\..*)$/;
 
@@ -39,6 +43,8 @@ export interface ClusterBackup {
   readonly shards: { id: number; segments: number; records: number; bytes: number }[];
   readonly findings: ShardFinding[];
 }
+
+type Contents = Pick<ClusterBackup, "shards" | "findings">;
 
 /** Finds the shards' leaders, and reads from them. */
 class Source {
@@ -61,15 +67,25 @@ class Source {
     return (this.catalog = new Catalog(entries, revision));
   }
 
-  async logOf(shard: number): Promise<LeaderLog> {
-    const { remote, catalog, answering } = this;
-    const leader = catalog.brokers.get(catalog.shards.get(shard)!.leader);
-    if (!leader?.live) {
-      throw new GantryError("UNAVAILABLE", `Shard ${shard} is down, so the backup would lack it.`, {
-        hint: "Earlier backups are untouched. See why with: gantry cluster status",
+  /** The logs' ends, taken while no outbox moves. So each message between shards is on one side of the cut in both. */
+  async cut(ids: readonly number[]): Promise<{ ends: (LeaderLog | undefined)[]; isEven: boolean }> {
+    const token = randomUUID();
+    const each = <Result>(call: (shard: number) => Promise<Result>): Promise<(Result | undefined)[]> =>
+      Promise.all(ids.map((id) => call(id).catch((): undefined => undefined)));
+    const hold = (release: boolean): Promise<({ wasUnbroken: boolean } | undefined)[]> =>
+      each(async (shard) => {
+        const request = { clusterId: this.catalog.cluster!.id, shard, token, release };
+        return this.remote.channel(this.addressOf(shard)).unary(Backup.method.holdOutbox, request);
       });
-    }
-    const address = leader.name === answering.broker ? answering.address : leader.address;
+    const held = await hold(false);
+    const ends = await each((shard) => this.logOf(shard));
+    const released = await hold(true);
+    return { ends, isEven: held.every(Boolean) && released.every((answer) => answer?.wasUnbroken) };
+  }
+
+  async logOf(shard: number): Promise<LeaderLog> {
+    const { remote, catalog } = this;
+    const address = this.addressOf(shard);
     const named = { clusterId: catalog.cluster!.id, shard };
     const { epochs, committed: end } = await remote.channel(address).unary(Backup.method.describeLog, named);
     const epoch = lastEpochOf({ epochs, end });
@@ -78,6 +94,15 @@ class Source {
       end,
       read: (what) => this.joined(remote.stream(address, Backup.method.readLog, { ...named, epoch, what })),
     };
+  }
+
+  private addressOf(shard: number): string {
+    const { catalog, answering } = this;
+    const leader = catalog.brokers.get(catalog.shards.get(shard)!.leader);
+    if (leader?.live) return leader.name === answering.broker ? answering.address : leader.address;
+    throw new GantryError("UNAVAILABLE", `Shard ${shard} is down, so the backup would lack it.`, {
+      hint: "Earlier backups are untouched. See why with: gantry cluster status",
+    });
   }
 
   private async *joined(responses: AsyncIterable<{ bytes: Uint8Array; more: boolean }>): AsyncGenerator<Buffer> {
@@ -101,60 +126,69 @@ async function findBase(folder: string, clusterId: string): Promise<string | und
   return undefined;
 }
 
-async function fill(
-  work: string,
-  base: string | undefined,
-  source: Source,
-): Promise<Pick<ClusterBackup, "shards" | "findings">> {
+async function fill(work: string, base: string | undefined, source: Source): Promise<Contents> {
   const { remote } = source;
-  const copy = async (id: number, known?: LeaderLog, resumes: number = 0): Promise<void> => {
+  /** True if the copy ends where `known` does. */
+  const copy = async (id: number, known?: LeaderLog, resumes: number = 0): Promise<boolean> => {
     const { copiedBytes } = source;
     const latest = (): Promise<LeaderLog> => source.logOf(id);
-    await remote
-      .retrying(async (failingMs): Promise<void> => {
+    return remote
+      .retrying(async (failingMs): Promise<boolean> => {
         if (failingMs > 0) await source.refresh();
-        await catchUp(shardIn(work, id), (failingMs === 0 && known) || (await latest()), latest).catch(
-          (caught: unknown): never => {
-            throw explainWriteError(caught, dirname(work));
-          },
-        );
+        const leader = (failingMs === 0 && known) || (await latest());
+        const isAtEnd = await catchUp(shardIn(work, id), leader, latest).catch((caught: unknown): never => {
+          throw explainWriteError(caught, dirname(work));
+        });
+        return isAtEnd && leader === known;
       })
-      .catch((caught: unknown): Promise<void> => {
+      .catch((caught: unknown): Promise<boolean> => {
         // A long copy may meet several failovers, far apart.
         if (!isPassing(caught) || source.copiedBytes === copiedBytes || resumes === RESUMES_MAX) throw caught;
         return copy(id, undefined, resumes + 1);
       });
   };
   /** If the last backup has been damaged since, the shard is copied afresh. */
-  const copyAfresh = async (id: number): Promise<void> => {
+  const copyAfresh = async (id: number): Promise<boolean> => {
     await fs.rm(shardIn(work, id).path, { recursive: true, force: true });
-    await copy(id);
+    inBase.delete(id);
+    return copy(id);
   };
   const inBase = new Set(base === undefined ? [] : await listShardIds(disk, base));
   for (const id of source.catalog.shards.keys()) {
     if (inBase.has(id)) await cloneShard(shardIn(base!, id), shardIn(work, id), linkFile);
-    await copy(id).catch((caught: unknown): Promise<void> => {
+    await copy(id).catch((caught: unknown): Promise<boolean> => {
       if (inBase.has(id) && GantryError.from(caught).code === "DATA_DAMAGED") return copyAfresh(id);
       throw caught;
     });
   }
-  // Little is left to copy, so the shards' ends can be fixed at nearly one moment. The metadata comes first, because
-  // newer metadata may name a topic that the shards lack.
-  const catalog = await remote.retrying(() => source.refresh());
-  const ids = [...catalog.shards.keys()].sort((a, b) => a - b);
-  const ends = await Promise.all(ids.map((id) => source.logOf(id).catch((): undefined => undefined)));
-  for (const [at, id] of ids.entries()) await copy(id, ends[at]);
-  const result: Pick<ClusterBackup, "shards" | "findings"> = { shards: [], findings: [] };
-  for (const id of ids) {
-    const verify = (): ReturnType<typeof verifyShard> => verifyShard({ disk, directory: shardIn(work, id).path, id });
-    let report = await verify();
-    if (inBase.has(id) && report.findings.some(({ severity }) => severity === "damage")) {
-      await copyAfresh(id);
-      report = await verify();
+  /** Little is left to copy, so the shards can be brought to one cut. Undefined if that is to be tried again. */
+  const finish = async (isLastTry: boolean): Promise<Contents | undefined> => {
+    // The metadata comes first, because newer metadata may name a topic that the shards lack.
+    const ids = [...(await remote.retrying(() => source.refresh())).shards.keys()].sort((a, b) => a - b);
+    catalog = source.catalog;
+    const cut = await source.cut(ids);
+    let { isEven } = cut;
+    for (const [at, id] of ids.entries()) isEven = (await copy(id, cut.ends[at])) && isEven;
+    const isFinal = (): boolean => isEven || ids.length === 1 || isLastTry;
+    const contents: Contents = { shards: [], findings: [] };
+    for (const id of ids) {
+      if (!isFinal()) break;
+      const verify = (): ReturnType<typeof verifyShard> => verifyShard({ disk, directory: shardIn(work, id).path, id });
+      let report = await verify();
+      if (inBase.has(id) && report.findings.some(({ severity }) => severity === "damage")) {
+        isEven = await copyAfresh(id);
+        report = await verify();
+      }
+      contents.shards.push({ id, segments: report.segments, records: report.records, bytes: report.bytes });
+      contents.findings.push(...report.findings);
     }
-    result.shards.push({ id, segments: report.segments, records: report.records, bytes: report.bytes });
-    result.findings.push(...report.findings);
-  }
+    if (!isFinal()) return undefined;
+    if (!isEven && ids.length > 1) contents.findings.push({ severity: "notice", file: work, text: UNEVEN_CUT });
+    return contents;
+  };
+  let { catalog } = source;
+  let result: Contents | undefined;
+  for (let tries = 1; !result; tries++) result = await finish(tries === CUTS_MAX);
   await disk.makeDirectory(join(work, "shards"));
   await disk.syncDirectory(join(work, "shards"));
   await writeCatalog(work, catalog);

@@ -88,18 +88,18 @@ async function transfer(directory: ShardDirectory, leader: LeaderLog, sharedEnd:
   }
 }
 
-/** `latest` asks the leader again how far its log goes. */
+/** `latest` asks the leader again how far its log goes. Returns false if the copy had to go past the end of `leader`. */
 export async function catchUp(
   directory: ShardDirectory,
   leader: LeaderLog,
   latest: () => Promise<LeaderLog>,
-): Promise<void> {
+): Promise<boolean> {
   const { sharedEnd, isComplete } = await follow(directory, leader);
-  if (isComplete) return;
+  if (isComplete) return true;
   // The leader has removed bytes that the copy lacks, or lost some that it has.
   await transfer(directory, leader, sharedEnd);
   // The transfer lacks the segments that were cleaned while it ran. What was live in them lies past the earlier end.
-  if ((await follow(directory, await latest())).isComplete) return;
+  if ((await follow(directory, await latest())).isComplete) return false;
   throw new GantryError(
     "UNAVAILABLE",
     `The newest part of shard ${directory.shard} is damaged, or was removed while it was copied.`,

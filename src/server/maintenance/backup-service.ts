@@ -3,6 +3,7 @@ import type { DescMessage, MessageInitShape } from "@bufbuild/protobuf";
 import {
   Backup,
   type DescribeLogRequest,
+  type HoldOutboxRequest,
   type ReadLogRequest,
   type ReadLogResponseSchema,
   type ReadMetadataResponseSchema,
@@ -65,7 +66,10 @@ function notLeader(shard: number): GantryError {
   return new GantryError("NOT_LEADER", `Shard ${shard} is changing its leader.`, { retryable: true });
 }
 
-function ledEngine({ nameServer, broker }: BackupSource, request: DescribeLogRequest | ReadLogRequest): ShardEngine {
+function ledEngine(
+  { nameServer, broker }: BackupSource,
+  request: DescribeLogRequest | HoldOutboxRequest | ReadLogRequest,
+): ShardEngine {
   const { clusterId, shard } = request;
   if (clusterId !== nameServer.clusterId)
     throw new GantryError("PERMISSION_DENIED", "This broker belongs to another cluster.", { hint: "Check --server." });
@@ -109,6 +113,13 @@ export function backupService(source: BackupSource): ServiceImplementation {
     describeLog(request: DescribeLogRequest) {
       const { log, committed } = ledEngine(source, request);
       return { epochs: [...log.epochStarts()], committed };
+    },
+    holdOutbox(request: HoldOutboxRequest) {
+      const { outboxHold } = ledEngine(source, request);
+      if (!outboxHold) throw notLeader(request.shard);
+      if (request.release) return { wasUnbroken: outboxHold.release(request.token) };
+      outboxHold.begin(request.token);
+      return {};
     },
     readLog: (request, stream) => pour(logParts(source, request), stream),
   });

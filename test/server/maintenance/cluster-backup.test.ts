@@ -1,6 +1,7 @@
 import { randomBytes } from "node:crypto";
 import { open, readdir, rm } from "node:fs/promises";
 import { join } from "node:path";
+import { setTimeout as sleep } from "node:timers/promises";
 import { afterAll, afterEach, beforeAll, expect, it } from "vitest";
 import { type Client, connect } from "../../../src/client/index.js";
 import { systemClock } from "../../../src/common/util/clock.js";
@@ -8,6 +9,7 @@ import { nodeDisk } from "../../../src/engine/log/disk/node-disk.js";
 import { backUpCluster } from "../../../src/server/maintenance/backup-cluster.js";
 import { RemoteCluster } from "../../../src/server/maintenance/remote-cluster.js";
 import { startBroker, startNameServer, startNode } from "../../../src/server/node/start-node.js";
+import { backlog, SETTLED } from "../../client/harness.js";
 import { makeTemporaryDirectory, runGantry, spawnGantry } from "../../support/gantry-process.js";
 import { LocalCluster } from "../../support/local-cluster.js";
 import { Clients, collect, writeClusterKey } from "../security/harness.js";
@@ -154,4 +156,49 @@ it("keeps a timer whose segment is cleaned while the last step transfers a snaps
   expect(await client.admin.listTopics()).toMatchObject([{ name: "kept" }, { name: "other" }]);
   const words = ["--from", "cleaned-backups", "--topic", "kept", "--as", "back", "--server", address];
   expect(await gantry("restore", ...words)).toMatchObject({ messages: 100, delayed: 1 });
+}, 120_000);
+
+it("cuts no atomic step in two, however far apart the shards answer", async () => {
+  const cluster = keep(await LocalCluster.start());
+  const client = keep(connect(cluster.nameServer.address));
+  for (const name of ["in", "out"]) await client.admin.createTopic({ name, queues: 3 });
+  const inputs = Array.from({ length: 1500 }, (_, number) => String(number));
+  await client.producer().sendBatch(
+    "in",
+    inputs.map((body) => ({ body })),
+  );
+  const pipe = (from: Client, pauseMs: number) =>
+    from.consume({ topic: "in", group: "stage", concurrency: 6 }, async (message) => {
+      if (pauseMs > 0) await sleep(pauseMs);
+      for (const queue of [0, 1, 2]) message.emit("out", { body: `${message.text()} ${queue}`, queue });
+    });
+  const consumer = pipe(client, 20);
+  await expect.poll(() => idsIn(client, "out"), soon).not.toEqual([]);
+
+  const remote = new RemoteCluster({ addresses: [cluster.nameServer.address], timeoutMs: 60_000 });
+  const channel = remote.channel.bind(remote);
+  remote.channel = (address) =>
+    new Proxy(channel(address), {
+      get: (real, name: "unary") =>
+        name === "unary"
+          ? (...call: Parameters<typeof real.unary>) =>
+              sleep(100 * (call[1] as { shard: number }).shard).then(() => real.unary(...call))
+          : (real[name] as () => void).bind(real),
+    });
+  await backUpCluster(remote, join(root, "steps")).finally(() => remote.close());
+  await consumer.close();
+
+  await gantry("restore", "--from", "steps", "--to", "piped");
+  const nameServer = keep(await startNameServer({ ...base, data: join(root, "piped/nameserver") }));
+  for (const name of ["a", "b", "c"]) {
+    const data = join(root, `piped/broker-${name}`);
+    keep(await startBroker({ ...base, name, data, nameServers: [nameServer.address] }));
+  }
+  const restored = keep(connect(nameServer.address));
+  pipe(restored, 0);
+  const group = { topic: "in", name: "stage" };
+  await expect.poll(() => backlog(restored, group), soon).toEqual(SETTLED);
+  await expect.poll(async () => (await restored.admin.describeGroup(group)).status.outbox, soon).toBe(0);
+  const outputs = (await collect(restored.read({ topic: "out" }))).map((message) => message.text());
+  expect([outputs.length, new Set(outputs).size]).toEqual([3 * inputs.length, 3 * inputs.length]);
 }, 120_000);

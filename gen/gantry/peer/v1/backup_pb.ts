@@ -15,7 +15,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file gantry/peer/v1/backup.proto.
  */
 export const file_gantry_peer_v1_backup: GenFile = /*@__PURE__*/
-  fileDesc("ChtnYW50cnkvcGVlci92MS9iYWNrdXAucHJvdG8SDmdhbnRyeS5wZWVyLnYxIhUKE1JlYWRNZXRhZGF0YVJlcXVlc3QiUgoUUmVhZE1ldGFkYXRhUmVzcG9uc2USKgoEcGFydBgBIAEoCzIcLmdhbnRyeS5zdG9yZS52MS5TdG9yZUNoYW5nZRIOCgZicm9rZXIYAiABKAkiNwoSRGVzY3JpYmVMb2dSZXF1ZXN0EhIKCmNsdXN0ZXJfaWQYASABKAkSDQoFc2hhcmQYAiABKA0iVAoTRGVzY3JpYmVMb2dSZXNwb25zZRIqCgZlcG9jaHMYASADKAsyGi5nYW50cnkucGVlci52MS5FcG9jaFN0YXJ0EhEKCWNvbW1pdHRlZBgCIAEoASKrAQoOUmVhZExvZ1JlcXVlc3QSEgoKY2x1c3Rlcl9pZBgBIAEoCRINCgVzaGFyZBgCIAEoDRINCgVlcG9jaBgDIAEoDRIpCgVyYW5nZRgEIAEoCzIYLmdhbnRyeS5wZWVyLnYxLkxvZ1JhbmdlSAASNAoIc25hcHNob3QYBSABKAsyIC5nYW50cnkucGVlci52MS5TbmFwc2hvdFRyYW5zZmVySABCBgoEd2hhdCImCghMb2dSYW5nZRINCgVzdGFydBgBIAEoARILCgNlbmQYAiABKAEiIAoQU25hcHNob3RUcmFuc2ZlchIMCgRoZWxkGAEgAygBIi4KD1JlYWRMb2dSZXNwb25zZRINCgVieXRlcxgBIAEoDBIMCgRtb3JlGAIgASgIMqkCCgZCYWNrdXASZQoMUmVhZE1ldGFkYXRhEiMuZ2FudHJ5LnBlZXIudjEuUmVhZE1ldGFkYXRhUmVxdWVzdBokLmdhbnRyeS5wZWVyLnYxLlJlYWRNZXRhZGF0YVJlc3BvbnNlIgiCqiQECAYYATABEmAKC0Rlc2NyaWJlTG9nEiIuZ2FudHJ5LnBlZXIudjEuRGVzY3JpYmVMb2dSZXF1ZXN0GiMuZ2FudHJ5LnBlZXIudjEuRGVzY3JpYmVMb2dSZXNwb25zZSIIgqokBAgGGAESVgoHUmVhZExvZxIeLmdhbnRyeS5wZWVyLnYxLlJlYWRMb2dSZXF1ZXN0Gh8uZ2FudHJ5LnBlZXIudjEuUmVhZExvZ1Jlc3BvbnNlIgiCqiQECAYYATABYgZwcm90bzM", [file_gantry_peer_v1_replication, file_gantry_store_v1_metadata, file_gantry_v1_options]);
+  fileDesc("ChtnYW50cnkvcGVlci92MS9iYWNrdXAucHJvdG8SDmdhbnRyeS5wZWVyLnYxIhUKE1JlYWRNZXRhZGF0YVJlcXVlc3QiUgoUUmVhZE1ldGFkYXRhUmVzcG9uc2USKgoEcGFydBgBIAEoCzIcLmdhbnRyeS5zdG9yZS52MS5TdG9yZUNoYW5nZRIOCgZicm9rZXIYAiABKAkiNwoSRGVzY3JpYmVMb2dSZXF1ZXN0EhIKCmNsdXN0ZXJfaWQYASABKAkSDQoFc2hhcmQYAiABKA0iVAoTRGVzY3JpYmVMb2dSZXNwb25zZRIqCgZlcG9jaHMYASADKAsyGi5nYW50cnkucGVlci52MS5FcG9jaFN0YXJ0EhEKCWNvbW1pdHRlZBgCIAEoASJWChFIb2xkT3V0Ym94UmVxdWVzdBISCgpjbHVzdGVyX2lkGAEgASgJEg0KBXNoYXJkGAIgASgNEg0KBXRva2VuGAMgASgJEg8KB3JlbGVhc2UYBCABKAgiKgoSSG9sZE91dGJveFJlc3BvbnNlEhQKDHdhc191bmJyb2tlbhgBIAEoCCKrAQoOUmVhZExvZ1JlcXVlc3QSEgoKY2x1c3Rlcl9pZBgBIAEoCRINCgVzaGFyZBgCIAEoDRINCgVlcG9jaBgDIAEoDRIpCgVyYW5nZRgEIAEoCzIYLmdhbnRyeS5wZWVyLnYxLkxvZ1JhbmdlSAASNAoIc25hcHNob3QYBSABKAsyIC5nYW50cnkucGVlci52MS5TbmFwc2hvdFRyYW5zZmVySABCBgoEd2hhdCImCghMb2dSYW5nZRINCgVzdGFydBgBIAEoARILCgNlbmQYAiABKAEiIAoQU25hcHNob3RUcmFuc2ZlchIMCgRoZWxkGAEgAygBIi4KD1JlYWRMb2dSZXNwb25zZRINCgVieXRlcxgBIAEoDBIMCgRtb3JlGAIgASgIMogDCgZCYWNrdXASZQoMUmVhZE1ldGFkYXRhEiMuZ2FudHJ5LnBlZXIudjEuUmVhZE1ldGFkYXRhUmVxdWVzdBokLmdhbnRyeS5wZWVyLnYxLlJlYWRNZXRhZGF0YVJlc3BvbnNlIgiCqiQECAYYATABEmAKC0Rlc2NyaWJlTG9nEiIuZ2FudHJ5LnBlZXIudjEuRGVzY3JpYmVMb2dSZXF1ZXN0GiMuZ2FudHJ5LnBlZXIudjEuRGVzY3JpYmVMb2dSZXNwb25zZSIIgqokBAgGGAESVgoHUmVhZExvZxIeLmdhbnRyeS5wZWVyLnYxLlJlYWRMb2dSZXF1ZXN0Gh8uZ2FudHJ5LnBlZXIudjEuUmVhZExvZ1Jlc3BvbnNlIgiCqiQECAYYATABEl0KCkhvbGRPdXRib3gSIS5nYW50cnkucGVlci52MS5Ib2xkT3V0Ym94UmVxdWVzdBoiLmdhbnRyeS5wZWVyLnYxLkhvbGRPdXRib3hSZXNwb25zZSIIgqokBAgGGAJiBnByb3RvMw", [file_gantry_peer_v1_replication, file_gantry_store_v1_metadata, file_gantry_v1_options]);
 
 /**
  * @generated from message gantry.peer.v1.ReadMetadataRequest
@@ -101,6 +101,61 @@ export const DescribeLogResponseSchema: GenMessage<DescribeLogResponse> = /*@__P
   messageDesc(file_gantry_peer_v1_backup, 3);
 
 /**
+ * @generated from message gantry.peer.v1.HoldOutboxRequest
+ */
+export type HoldOutboxRequest = Message<"gantry.peer.v1.HoldOutboxRequest"> & {
+  /**
+   * @generated from field: string cluster_id = 1;
+   */
+  clusterId: string;
+
+  /**
+   * @generated from field: uint32 shard = 2;
+   */
+  shard: number;
+
+  /**
+   * Names the hold. A new one ends the one before.
+   *
+   * @generated from field: string token = 3;
+   */
+  token: string;
+
+  /**
+   * True: end the hold.
+   *
+   * @generated from field: bool release = 4;
+   */
+  release: boolean;
+};
+
+/**
+ * Describes the message gantry.peer.v1.HoldOutboxRequest.
+ * Use `create(HoldOutboxRequestSchema)` to create a new message.
+ */
+export const HoldOutboxRequestSchema: GenMessage<HoldOutboxRequest> = /*@__PURE__*/
+  messageDesc(file_gantry_peer_v1_backup, 4);
+
+/**
+ * @generated from message gantry.peer.v1.HoldOutboxResponse
+ */
+export type HoldOutboxResponse = Message<"gantry.peer.v1.HoldOutboxResponse"> & {
+  /**
+   * After a release: the hold had lasted until now.
+   *
+   * @generated from field: bool was_unbroken = 1;
+   */
+  wasUnbroken: boolean;
+};
+
+/**
+ * Describes the message gantry.peer.v1.HoldOutboxResponse.
+ * Use `create(HoldOutboxResponseSchema)` to create a new message.
+ */
+export const HoldOutboxResponseSchema: GenMessage<HoldOutboxResponse> = /*@__PURE__*/
+  messageDesc(file_gantry_peer_v1_backup, 5);
+
+/**
  * @generated from message gantry.peer.v1.ReadLogRequest
  */
 export type ReadLogRequest = Message<"gantry.peer.v1.ReadLogRequest"> & {
@@ -146,7 +201,7 @@ export type ReadLogRequest = Message<"gantry.peer.v1.ReadLogRequest"> & {
  * Use `create(ReadLogRequestSchema)` to create a new message.
  */
 export const ReadLogRequestSchema: GenMessage<ReadLogRequest> = /*@__PURE__*/
-  messageDesc(file_gantry_peer_v1_backup, 4);
+  messageDesc(file_gantry_peer_v1_backup, 6);
 
 /**
  * @generated from message gantry.peer.v1.LogRange
@@ -168,7 +223,7 @@ export type LogRange = Message<"gantry.peer.v1.LogRange"> & {
  * Use `create(LogRangeSchema)` to create a new message.
  */
 export const LogRangeSchema: GenMessage<LogRange> = /*@__PURE__*/
-  messageDesc(file_gantry_peer_v1_backup, 5);
+  messageDesc(file_gantry_peer_v1_backup, 7);
 
 /**
  * @generated from message gantry.peer.v1.SnapshotTransfer
@@ -187,7 +242,7 @@ export type SnapshotTransfer = Message<"gantry.peer.v1.SnapshotTransfer"> & {
  * Use `create(SnapshotTransferSchema)` to create a new message.
  */
 export const SnapshotTransferSchema: GenMessage<SnapshotTransfer> = /*@__PURE__*/
-  messageDesc(file_gantry_peer_v1_backup, 6);
+  messageDesc(file_gantry_peer_v1_backup, 8);
 
 /**
  * @generated from message gantry.peer.v1.ReadLogResponse
@@ -213,10 +268,10 @@ export type ReadLogResponse = Message<"gantry.peer.v1.ReadLogResponse"> & {
  * Use `create(ReadLogResponseSchema)` to create a new message.
  */
 export const ReadLogResponseSchema: GenMessage<ReadLogResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_peer_v1_backup, 7);
+  messageDesc(file_gantry_peer_v1_backup, 9);
 
 /**
- * What `gantry backup` reads from a running cluster. It changes nothing. Format version 2.
+ * What `gantry backup` reads from a running cluster. It stores nothing. Format version 2.
  *
  * @generated from service gantry.peer.v1.Backup
  */
@@ -232,7 +287,7 @@ export const Backup: GenService<{
     output: typeof ReadMetadataResponseSchema;
   },
   /**
-   * Only the shard's leader answers this and the next.
+   * Only the shard's leader answers this and those below.
    *
    * @generated from rpc gantry.peer.v1.Backup.DescribeLog
    */
@@ -248,6 +303,16 @@ export const Backup: GenService<{
     methodKind: "server_streaming";
     input: typeof ReadLogRequestSchema;
     output: typeof ReadLogResponseSchema;
+  },
+  /**
+   * Keeps the shard's outbox from sending a batch or logging one as sent, for a few seconds at most.
+   *
+   * @generated from rpc gantry.peer.v1.Backup.HoldOutbox
+   */
+  holdOutbox: {
+    methodKind: "unary";
+    input: typeof HoldOutboxRequestSchema;
+    output: typeof HoldOutboxResponseSchema;
   },
 }> = /*@__PURE__*/
   serviceDesc(file_gantry_peer_v1_backup, 0);

@@ -1,22 +1,29 @@
 /** Gives a paused group the progress that it had elsewhere. Doing it twice changes nothing. */
-import { FailureState, PresenceChange } from "../../../../gen/gantry/store/v1/records_pb.js";
+import { PresenceChange } from "../../../../gen/gantry/store/v1/records_pb.js";
 import type { ImportProgressRequest } from "../../../../gen/gantry/v1/admin_pb.js";
+import { deliveryOptionsOf, expiryOf } from "../../../common/model/encoding/delivery-options.js";
 import { GantryError, quote } from "../../../common/model/errors.js";
-import { deadLetterBlocks } from "../../state/groups/retry-policy.js";
+import type { Space } from "../../log/log-store.js";
+import { afterFailedAttempt, deadLetterBlocks } from "../../state/groups/retry-policy.js";
 import { orderKeyOf } from "../../state/records/message-fields.js";
 import type { OpenGroup } from "../definitions.js";
 import { heldInit } from "../held-records.js";
 import type { Needs } from "../parts.js";
 import { makeRoomForMember } from "../retention/absences.js";
+import type { SpaceHolders } from "../retention/space-holders.js";
 import type { Memberships } from "./memberships.js";
 import { offsetOutOfRange } from "./positions.js";
 
 export async function importProgress(
-  parts: Needs<"state" | "journal" | "reader" | "clock" | "logger"> & { memberships: Memberships },
+  parts: Needs<"state" | "journal" | "reader" | "clock" | "logger"> & {
+    memberships: Memberships;
+    space: Space;
+    holders: Pick<SpaceHolders, "conceal">;
+  },
   { topic, group }: OpenGroup,
   { member, queue, settled, deadLetters }: ImportProgressRequest,
 ): Promise<void> {
-  const { journal, reader, clock, memberships } = parts;
+  const { journal, reader, clock, logger, memberships, space, holders } = parts;
   const named = { groupId: group.id, member };
   if (!group.settings.paused) {
     throw new GantryError("INVALID_ARGUMENT", `Group ${quote(group.settings.name)} is not paused.`, {
@@ -37,8 +44,13 @@ export async function importProgress(
     const message = await reader.messageAt(topic, queue, offset);
     if (subscription.queue(queue).passed.has(offset)) continue;
     if (!message) throw offsetOutOfRange(topic, queue, offset);
+    // A dead letter is a copy, so a small request could otherwise use up the room that acknowledgements need.
+    if (space.spaceShortage) throw holders.conceal(space.spaceShortage, logger);
     const orderKey = orderKeyOf(message);
-    const failure = { offset, orderKey, attempts, error, state: FailureState.EXHAUSTED };
+    const options = deliveryOptionsOf(message);
+    const failed = { offset, orderKey, priority: options.priority, expiresAtMs: expiryOf(options, message.storedAtMs) };
+    const last = afterFailedAttempt(group.settings, failed, undefined, { error, giveUp: true }, clock.wallMs());
+    const failure = { ...last, attempts };
     const held = heldInit({ topicId: topic.id, queue, id: message, message }, message.storedAtMs);
     const blocks = blocking && deadLetterBlocks(group.settings, orderKey);
     const details = { number: group.lastDeadLetter + 1, diedAtMs: Number(letter.diedAtMs), blocks };

@@ -49,10 +49,10 @@ export async function sendBack(
     const reason = `${FAILURES_MAX} failed messages of queue ${queue} wait already, which is the limit.`;
     throw new GantryError("BROKER_BUSY", reason, { hint: "Retry or skip some of them.", retryable: true });
   }
-  const expiresAtMs = expiryOf(deliveryOptionsOf(message), message.storedAtMs);
+  const options = deliveryOptionsOf(message);
   const failure = afterFailedAttempt(
     group.settings,
-    { offset, orderKey, expiresAtMs },
+    { offset, orderKey, priority: options.priority, expiresAtMs: expiryOf(options, message.storedAtMs) },
     undefined,
     request,
     clock.wallMs(),

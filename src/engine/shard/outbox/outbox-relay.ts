@@ -12,6 +12,7 @@ import type { SendToShard } from "../../../common/model/shard-api.js";
 import { Semaphore } from "../../../common/util/semaphore.js";
 import type { Lane } from "../../state/outbox.js";
 import type { Needs } from "../parts.js";
+import type { OutboxHold } from "./outbox-hold.js";
 
 /** What one lane has in flight. */
 const WINDOW = { batches: 256, bytes: 4 * 1024 * 1024 };
@@ -64,6 +65,7 @@ export class OutboxRelay {
   constructor(
     private readonly deps: Needs<"state" | "journal" | "reader" | "clock" | "background" | "logger"> & {
       sendTo: SendToShard | undefined;
+      hold: Pick<OutboxHold, "over">;
     },
   ) {}
 
@@ -116,7 +118,7 @@ export class OutboxRelay {
 
   /** The sending is no background task, because a shard that is stopping must not wait for another. */
   private sendLane(key: string): void {
-    const { state, background } = this.deps;
+    const { state, background, hold } = this.deps;
     const lane = state.outbox.lanes.get(key);
     if (!lane) return void this.active.delete(key);
     const window = windowOf(lane, this.active.get(key) ? 1 : WINDOW.batches);
@@ -125,13 +127,15 @@ export class OutboxRelay {
     if (!this.readTurns.has(shard)) this.readTurns.set(shard, new Semaphore(READ_WINDOWS_AT_ONCE));
     void (window.every((batch) => this.recent.has(batch)) ? send() : this.readTurns.get(shard)!.run(send))
       .catch((caught: unknown) => [GantryError.from(caught)])
+      .finally(() => hold.over())
       .then((failures) => background.run(() => this.finish(key, window, failures)));
   }
 
   /** The failure of each batch that it has tried. It tries at least the first. */
   private async sendWindow(window: readonly OutboxBatch[]): Promise<(GantryError | undefined)[]> {
-    const { journal } = this.deps;
+    const { journal, hold } = this.deps;
     await journal.committed();
+    await hold.over();
     const sends: Promise<GantryError | undefined>[] = [];
     for (const batch of window) {
       const packed = this.recent.get(batch) ?? (await this.read(batch));
