@@ -21,7 +21,7 @@ import { queuesOfKey } from "../../../common/model/messages/key-steps.js";
 import type { Page } from "../../../common/model/shard-api.js";
 import { receiptsOfKey } from "../send/key-uses.js";
 import { type LogStore, RANK_MAX } from "../../log/log-store.js";
-import { rankAfter } from "../record-finder.js";
+import { rankAfter } from "../record-hits.js";
 import type { Memberships } from "../delivery/memberships.js";
 import { formatToken, PageBudget, parseToken } from "./page-token.js";
 import type { Needs } from "../parts.js";

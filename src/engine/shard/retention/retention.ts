@@ -11,7 +11,7 @@ import type { IndexEntry, Rank } from "../../log/log-store.js";
 import { enforceIdleLimits } from "./absences.js";
 import type { ClockWatch } from "./clock-watch.js";
 import { HeldSizes } from "./held-sizes.js";
-import { rankAfter } from "../record-finder.js";
+import { rankAfter } from "../record-hits.js";
 import type { Memberships } from "../delivery/memberships.js";
 import type { Needs } from "../parts.js";
 

@@ -11,7 +11,7 @@ import { crc32 } from "../../../common/util/crc32.js";
 import { orderKeyOf } from "../../state/records/message-fields.js";
 import type { TopicState } from "../../state/topics.js";
 import type { Needs } from "../parts.js";
-import { halfIn } from "../record-finder.js";
+import { halfIn } from "../record-hits.js";
 import { listPendingTimers } from "../timers/pending-timers.js";
 
 type Deps = Needs<"state" | "journal" | "reader" | "clock" | "logger">;

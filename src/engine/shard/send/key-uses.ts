@@ -11,7 +11,7 @@ import { GantryError, quote } from "../../../common/model/errors.js";
 import { formatMessageId } from "../../../common/model/ids.js";
 import type { Receipt, SendOutcome } from "../../../common/model/encoding/send-results.js";
 import type { IndexEntry, Rank, Term } from "../../log/log-store.js";
-import { halfIn, type Hit, rankAfter } from "../record-finder.js";
+import { halfIn, type Hit, rankAfter } from "../record-hits.js";
 import type { Needs } from "../parts.js";
 
 type Deps = Needs<"state" | "reader" | "clock">;

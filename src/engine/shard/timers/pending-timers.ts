@@ -15,7 +15,7 @@ import { terms } from "../../state/records/terms.js";
 import { SHARED } from "../../state/timers.js";
 import type { TopicState } from "../../state/topics.js";
 import type { Page } from "../../../common/model/shard-api.js";
-import { pendingTimerIn, rankAfter } from "../record-finder.js";
+import { pendingTimerIn, rankAfter } from "../record-hits.js";
 import { formatToken, PageBudget, parseToken } from "../queries/page-token.js";
 import type { Needs } from "../parts.js";
 import { OVERHEAD_BYTES_MAX, toReceivedMessage } from "../delivery/received-messages.js";

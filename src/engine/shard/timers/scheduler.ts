@@ -18,7 +18,7 @@ import { DueHeap } from "../../../common/util/due-heap.js";
 import type { LogStore, Rank, Space } from "../../log/log-store.js";
 import { Alarm } from "../background.js";
 import { Enqueuing } from "../send/enqueuing.js";
-import { type Hit, pendingTimerIn } from "../record-finder.js";
+import { type Hit, pendingTimerIn } from "../record-hits.js";
 import type { Needs } from "../parts.js";
 import { walkPendingTimers } from "./pending-timers.js";
 import { dropLostTimers } from "./timer-count.js";

@@ -1,6 +1,6 @@
 import { terms } from "../../state/records/terms.js";
 import type { Rank } from "../../log/log-store.js";
-import { pendingTimerIn, rankAfter } from "../record-finder.js";
+import { pendingTimerIn, rankAfter } from "../record-hits.js";
 import type { Needs } from "../parts.js";
 
 /**

@@ -8,7 +8,7 @@ import { CheckTransactionsResponseSchema } from "../../../../gen/gantry/v1/produ
 import { DueHeap } from "../../../common/util/due-heap.js";
 import { unpackTopicBatch } from "../../../common/model/encoding/topic-batches.js";
 import { viewOf } from "../../state/records/records.js";
-import { halfIn, type IdHits, othersIn } from "../record-finder.js";
+import { halfIn, type IdHits, othersIn } from "../record-hits.js";
 import { STEP_WAITED_OUT_MS } from "../../state/stored-time.js";
 import { isParked, type SerialId, type Undecided } from "../../state/transactions.js";
 import { GantryError } from "../../../common/model/errors.js";

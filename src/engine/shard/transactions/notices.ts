@@ -6,7 +6,7 @@ import { terms } from "../../state/records/terms.js";
 import { formatMessageId } from "../../../common/model/ids.js";
 import { LIMITS } from "../../../common/model/limits.js";
 import { type Rank, RANK_MAX } from "../../log/log-store.js";
-import { rankAfter } from "../record-finder.js";
+import { rankAfter } from "../record-hits.js";
 import { formatToken, parseToken } from "../queries/page-token.js";
 import type { Needs } from "../parts.js";
 
