@@ -165,7 +165,10 @@ export class Rebalancing {
       const topic = await this.ask(async (nameServer) => {
         const seen = nameServer.topic(TOPIC)!;
         if (seen.queueShards.length === queues) return seen;
-        return nameServer.rebalanceTopic(seen, spreadQueues(seen, nameServer.shards(), queues));
+        await nameServer.rebalanceTopic(seen, spreadQueues(seen, nameServer.shards(), queues));
+        // An earlier try, whose answer was given up on, may have made the change meanwhile.
+        const stored = nameServer.topic(TOPIC)!;
+        return stored.queueShards.length === queues ? stored : undefined;
       });
       if (!topic) continue;
       world.note(`operator: rebalanced to ${topic.queueShards.join()}`);

@@ -14,10 +14,10 @@ import type { Lane } from "../../state/outbox.js";
 import type { Needs } from "../parts.js";
 import type { OutboxHold } from "./outbox-hold.js";
 
-/** What one lane has in flight. */
+/** What one lane reads from the log at once. It sends new batches straight on while it has no more than this many. */
 const WINDOW = { batches: 256, bytes: 4 * 1024 * 1024 };
-/** New batches are kept in memory up to this, and the others are read from the log. */
-const RECENT_BYTES_MAX = 16 * 1024 * 1024;
+/** Past this much in flight, new batches wait, and are read from the log. */
+const SENDING_BYTES_MAX = 16 * 1024 * 1024;
 /** For each shard that is sent to, so that one that is silent holds up no other. */
 const READ_WINDOWS_AT_ONCE = 2;
 const PAUSE_MS_MIN = 10;
@@ -36,13 +36,22 @@ interface Trouble {
   isLogged: boolean;
 }
 
+/** One try at a batch. */
+interface Attempt {
+  readonly failure: Promise<GantryError | undefined>;
+  isStored: boolean;
+}
+
+function hasSameProducer(a: OutboxBatch, b: OutboxBatch): boolean {
+  return Buffer.compare(a.producer, b.producer) === 0;
+}
+
 /** The first batches of a lane that one producer id numbers. */
 function windowOf({ batches }: Lane, countMax: number): OutboxBatch[] {
   const window = [batches.at(0)!];
   for (let bytes = window[0]!.bytes; window.length < countMax;) {
     const next = batches.at(window.length);
-    if (!next || (bytes += next.bytes) > WINDOW.bytes || Buffer.compare(next.producer, window[0]!.producer) !== 0)
-      break;
+    if (!next || (bytes += next.bytes) > WINDOW.bytes || !hasSameProducer(next, window[0]!)) break;
     window.push(next);
   }
   return window;
@@ -56,8 +65,9 @@ function isFinal({ code }: GantryError): boolean {
 export class OutboxRelay {
   /** By `laneKey`: the lanes that are being sent, or wait to be tried again. */
   private readonly active: Map<string, Trouble | undefined> = new Map();
-  private readonly recent: Map<OutboxBatch, PackedBatch> = new Map();
-  private recentBytes: number = 0;
+  /** Always the first batches of their lanes. */
+  private readonly attempts: Map<OutboxBatch, Attempt> = new Map();
+  private sendingBytes: number = 0;
   private readonly readTurns: Map<number, Semaphore> = new Map();
   /** Each is told whether its batch has been stored. */
   private readonly waiters: Map<OutboxBatch, Set<(isSent: boolean) => void>> = new Map();
@@ -77,10 +87,10 @@ export class OutboxRelay {
   added(key: string, packed: PackedBatch): OutboxBatch {
     const { batches } = this.deps.state.outbox.lanes.get(key)!;
     const batch = batches.at(batches.size - 1)!;
-    if (!this.active.get(key) && this.recentBytes + batch.bytes <= RECENT_BYTES_MAX) {
-      this.recent.set(batch, packed);
-      this.recentBytes += batch.bytes;
-    }
+    const before = batches.size > 1 ? batches.at(batches.size - 2)! : undefined;
+    const isNext = !before || (this.attempts.has(before) && hasSameProducer(before, batch));
+    const hasRoom = batches.size <= WINDOW.batches && this.sendingBytes + batch.bytes <= SENDING_BYTES_MAX;
+    if (isNext && hasRoom) this.attempt(batch, packed, batches.at(0)!.number, this.deps.journal.committed());
     this.wake(key);
     return batch;
   }
@@ -121,30 +131,44 @@ export class OutboxRelay {
     const { state, background, hold } = this.deps;
     const lane = state.outbox.lanes.get(key);
     if (!lane) return void this.active.delete(key);
-    const window = windowOf(lane, this.active.get(key) ? 1 : WINDOW.batches);
-    const { shard } = window[0]!;
-    const send = (): Promise<(GantryError | undefined)[]> => this.sendWindow(window);
-    if (!this.readTurns.has(shard)) this.readTurns.set(shard, new Semaphore(READ_WINDOWS_AT_ONCE));
-    void (window.every((batch) => this.recent.has(batch)) ? send() : this.readTurns.get(shard)!.run(send))
-      .catch((caught: unknown) => [GantryError.from(caught)])
-      .finally(() => hold.over())
-      .then((failures) => background.run(() => this.finish(key, window, failures)));
+    const first = lane.batches.at(0)!;
+    const sending =
+      this.attempts.get(first)?.failure ?? this.resend(windowOf(lane, this.active.get(key) ? 1 : WINDOW.batches));
+    void sending.finally(() => hold.over()).then((failure) => background.run(() => this.finish(key, failure)));
   }
 
-  /** The failure of each batch that it has tried. It tries at least the first. */
-  private async sendWindow(window: readonly OutboxBatch[]): Promise<(GantryError | undefined)[]> {
-    const { journal, hold } = this.deps;
-    await journal.committed();
-    await hold.over();
-    const sends: Promise<GantryError | undefined>[] = [];
-    for (const batch of window) {
-      const packed = this.recent.get(batch) ?? (await this.read(batch));
-      if (journal.stopped) throw journal.stopped;
-      if (!packed) break;
-      sends.push(this.send(batch, packed, window[0]!.number).then(() => undefined, GantryError.from));
-    }
-    if (sends.length > 0) return Promise.all(sends);
-    throw new GantryError("DATA_DAMAGED", "A batch in the outbox is damaged.");
+  /** Sends batches from the log. Returns the failure of the first. */
+  private resend(window: readonly OutboxBatch[]): Promise<GantryError | undefined> {
+    const { journal } = this.deps;
+    const { shard, number } = window[0]!;
+    const send = async (): Promise<GantryError | undefined> => {
+      await journal.committed();
+      const failures: Attempt["failure"][] = [];
+      for (const batch of window) {
+        const packed = await this.read(batch);
+        if (!packed) break;
+        failures.push(this.attempt(batch, packed, number, Promise.resolve()).failure);
+      }
+      if (failures.length === 0) throw new GantryError("DATA_DAMAGED", "A batch in the outbox is damaged.");
+      return (await Promise.all(failures))[0];
+    };
+    if (!this.readTurns.has(shard)) this.readTurns.set(shard, new Semaphore(READ_WINDOWS_AT_ONCE));
+    return this.readTurns.get(shard)!.run(send).catch(GantryError.from);
+  }
+
+  private attempt(batch: OutboxBatch, packed: PackedBatch, firstPending: number, committed: Promise<void>): Attempt {
+    const failure = committed
+      .then(() => this.deps.hold.over())
+      .then(() => this.send(batch, packed, firstPending))
+      .then(() => undefined, GantryError.from)
+      .then((error) => {
+        attempt.isStored = !error || isFinal(error);
+        return attempt.isStored ? undefined : error;
+      });
+    const attempt: Attempt = { failure, isStored: false };
+    this.attempts.set(batch, attempt);
+    this.sendingBytes += batch.bytes;
+    return attempt;
   }
 
   private async read({ id }: OutboxBatch): Promise<PackedBatch | undefined> {
@@ -157,7 +181,8 @@ export class OutboxRelay {
     packed: PackedBatch,
     firstPending: number,
   ): Promise<void> {
-    const { sendTo } = this.deps;
+    const { sendTo, journal } = this.deps;
+    if (journal.stopped) throw journal.stopped;
     if (!sendTo) throw new GantryError("UNAVAILABLE", "This shard cannot reach others.", { retryable: true });
     const { topic, messages } = unpackTopicBatch(packed);
     for (const message of messages) assignQueue(message, topic.keyQueues);
@@ -165,15 +190,15 @@ export class OutboxRelay {
     await sendTo(shard, { topic, messages, sequence: create(BatchSequenceSchema, { producer, shard, ...numbers }) });
   }
 
-  private finish(key: string, window: readonly OutboxBatch[], failures: readonly (GantryError | undefined)[]): void {
-    const failed = failures.findIndex((failure) => failure && !isFinal(failure));
-    const sentCount = failed < 0 ? failures.length : failed;
-    if (sentCount > 0) {
-      this.remove(window.slice(0, sentCount));
-      this.active.set(key, undefined);
-    }
-    if (failed < 0) this.sendLane(key);
-    else this.retryLater(key, window[failed]!, failures[failed]!);
+  /** The lane's first batch has been tried. */
+  private finish(key: string, failure: GantryError | undefined): void {
+    const { batches } = this.deps.state.outbox.lanes.get(key)!;
+    if (failure) return this.retryLater(key, batches.at(0)!, failure);
+    const stored = [batches.at(0)!];
+    while (this.attempts.get(batches.at(stored.length)!)?.isStored) stored.push(batches.at(stored.length)!);
+    this.remove(stored);
+    this.active.set(key, undefined);
+    this.sendLane(key);
   }
 
   private retryLater(key: string, batch: OutboxBatch, err: GantryError): void {
@@ -183,15 +208,15 @@ export class OutboxRelay {
     const fields = { shard: state.shard, to: batch.shard, topicId: batch.topicId, messages: batch.count, err };
     if (err.code === "DATA_DAMAGED" && failingMs >= REPAIR_WAIT_MS) {
       logger.error(fields, "Messages in the outbox are damaged, and are not delivered");
-      return this.finish(key, [batch], [undefined]);
+      return this.finish(key, undefined);
     }
     if (failingMs >= WARN_AFTER_MS && !trouble.isLogged) {
       trouble.isLogged = true;
       logger.warn(fields, "Messages wait in the outbox, because their shard is not storing them");
     }
-    // A lane that may be stuck for long leaves the memory to the others.
-    if (!this.active.get(key))
-      for (const waiting of state.outbox.lanes.get(key)!.batches.toArray()) this.forget(waiting);
+    // The shard refuses the batches behind one that it lacks, so all are sent again.
+    const { batches } = state.outbox.lanes.get(key)!;
+    for (let index = 0; this.attempts.has(batches.at(index)!); index++) this.forget(batches.at(index)!);
     this.active.set(key, trouble);
     background.after(trouble.pauseMs, () => this.sendLane(key));
     trouble.pauseMs = Math.min(2 * trouble.pauseMs, PAUSE_MS_MAX);
@@ -207,7 +232,7 @@ export class OutboxRelay {
   }
 
   private forget(batch: OutboxBatch): void {
-    if (this.recent.delete(batch)) this.recentBytes -= batch.bytes;
+    if (this.attempts.delete(batch)) this.sendingBytes -= batch.bytes;
   }
 
   private tellWaiters(batch: OutboxBatch, isSent: boolean): void {
