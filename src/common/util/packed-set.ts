@@ -118,9 +118,9 @@ export class PackedSet implements NumberSet {
     return pairs;
   }
 
-  /** To restore it, add the pairs and the blocks to an empty set. */
+  /** A copy. To restore it, add the pairs and the blocks to an empty set. */
   save(): { pairs: number[]; blocks: SavedBlock[] } {
-    const blocks = [...this.partial].map(([index, { bits }]) => ({ index, bits }));
+    const blocks = [...this.partial].map(([index, { bits }]) => ({ index, bits: bits.slice() }));
     return {
       pairs: this.full.toPairs().map((index) => index * BLOCK_NUMBERS),
       blocks: blocks.sort((a, b) => a.index - b.index),
