@@ -31,7 +31,7 @@ test("the random steps reach the rare paths", async () => {
     refilling: vi.spyOn(Rereads.prototype, "supplyKey"),
     rereading: vi.spyOn(Rereads.prototype, "supplyRuns"),
     redriving: vi.spyOn(Rereads.prototype, "supplyLetters"),
-    halving: vi.spyOn(Backlog.prototype, "defer"),
+    halving: vi.spyOn(Backlog.prototype, "withhold"),
     boosting: vi.spyOn(Backlog.prototype, "boost"),
     expiring: vi.spyOn(Backlog.prototype, "expire"),
     recalling: vi.spyOn(Member.prototype, "recall"),
