@@ -20,7 +20,7 @@ export interface Health {
   readonly history: readonly Sample[];
 }
 
-export const FINDINGS_AT_FIRST = 8;
+const FINDINGS_AT_FIRST = 8;
 const HISTORY_MS = 10 * 60_000;
 
 const TONES: Partial<Record<Severity, Tone>> = {

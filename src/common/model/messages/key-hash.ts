@@ -2,7 +2,7 @@ import { crc32 } from "../../util/crc32.js";
 import type { IncomingMessage } from "../encoding/message-scan.js";
 
 /** The queue of the key in `bytes[start, end)`. This mapping is public and never changes. */
-export function queueOfKeyBytes(bytes: Uint8Array, start: number, end: number, keyQueues: number): number {
+function queueOfKeyBytes(bytes: Uint8Array, start: number, end: number, keyQueues: number): number {
   return crc32(bytes, start, end) % keyQueues;
 }
 
