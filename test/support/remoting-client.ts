@@ -3,6 +3,7 @@ import { createHmac } from "node:crypto";
 import { once } from "node:events";
 import net from "node:net";
 import tls from "node:tls";
+import { inflateSync } from "node:zlib";
 
 export type Fields = Record<string, string | number | bigint | boolean | undefined>;
 
@@ -120,7 +121,9 @@ export function decodeRecords(bytes: Buffer): MessageRecord[] {
     const store = { storedAtMs: Number(i64()), storeHost: take(sysFlag & 0x20 ? 20 : 8) };
     const reconsumeTimes = i32();
     i64();
-    const body = take(i32());
+    const packed = take(i32());
+    if (packed.length === 0) throw new Error("A record has no body.");
+    const body = sysFlag & 1 ? inflateSync(packed) : packed;
     const topic = take(take(1).readInt8()).toString();
     const properties = decodeProperties(take(take(2).readInt16BE()).toString());
     if (at !== end) throw new Error("A record's size does not match its fields.");

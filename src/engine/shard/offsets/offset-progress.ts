@@ -30,7 +30,10 @@ export class OffsetProgress {
   /** By queue: where the last fetch ended. */
   private readonly fetched: Map<number, { readonly member: string; readonly end: number }> = new Map();
   private readonly pending: Map<number, number> = new Map();
-  /** For queues that were moved: the furthest fetch since. A push consumer that is beyond it has missed the move. */
+  /**
+   * For queues that were moved, or first used, under this leader: the furthest fetch since. A push consumer that is
+   * beyond it has missed the move, or has its offset from a deleted group or topic of the same name.
+   */
   private readonly reached: Map<number, number> = new Map();
   private readonly alarm: Alarm;
   private limited: FetchPermits | undefined;
@@ -88,19 +91,14 @@ export class OffsetProgress {
 
   /** From now on, a seek marks the queue as moved. */
   follow(queue: number): void {
-    if (this.subscription.queue(queue).offsetUse === OffsetUse.UNSPECIFIED)
-      this.deps.journal.write([this.following(queue)]);
+    if (this.subscription.queue(queue).offsetUse === OffsetUse.UNSPECIFIED) this.startFollowing(queue);
   }
 
   /** Whether a consumer may go on with a fetch from `offset`, which has got to `next`. If not, it has to start again. */
   admit(queue: number, offset: number, next: number, isPush: boolean): boolean {
     const { offsetUse } = this.subscription.queue(queue);
-    if (offsetUse === OffsetUse.FOLLOWING) return this.isPossible(queue, offset, isPush);
-    if (offsetUse === OffsetUse.MOVED) {
-      if (next !== this.committed(queue)) return false;
-      this.reached.set(queue, next);
-    }
-    this.deps.journal.write([this.following(queue)]);
+    if (offsetUse === OffsetUse.MOVED && next !== this.committed(queue)) return false;
+    if (offsetUse !== OffsetUse.FOLLOWING) this.startFollowing(queue);
     return this.isPossible(queue, offset, isPush);
   }
 
@@ -177,12 +175,20 @@ export class OffsetProgress {
   }
 
   private takesCommit(queue: number, offset: number, isPush: boolean): boolean {
-    return this.subscription.queue(queue).offsetUse !== OffsetUse.MOVED && this.isPossible(queue, offset, isPush);
+    const { offsetUse } = this.subscription.queue(queue);
+    // A push consumer commits only what it has pulled.
+    if (offsetUse === OffsetUse.MOVED || (isPush && offsetUse === OffsetUse.UNSPECIFIED)) return false;
+    return this.isPossible(queue, offset, isPush);
   }
 
   private isPossible(queue: number, offset: number, isPush: boolean): boolean {
     if (offset > this.topic.queue(queue).next) return false;
     return !isPush || offset <= Math.max(this.reached.get(queue) ?? Infinity, this.committed(queue));
+  }
+
+  private startFollowing(queue: number): void {
+    this.reached.set(queue, this.committed(queue));
+    this.deps.journal.write([this.following(queue)]);
   }
 
   private following(queue: number): EventInit {

@@ -140,14 +140,25 @@ describe("pulls", () => {
   it("send an offset past the end back to the group's, and ignore such a commit", async () => {
     await send("a", "b");
     const consumer = await start();
+    await consumer.pull(0);
     await consumer.commit(1);
-    await consumer.commit(9);
-    expect(await consumer.pull(9, { commit: 9 })).toMatchObject({ code: 21, next: 1 });
+    await consumer.commit(3);
+    expect(await consumer.pull(3, { commit: 3 })).toMatchObject({ code: 21, next: 1 });
+    await send("c");
+    await consumer.commit(3);
+    expect(await consumer.offset()).toBe(1);
+  });
+
+  it("give an empty body in a form that Java can read", async () => {
+    await send("a", "", "b");
+    expect((await (await start()).pull(0)).bodies).toEqual(["a", "", "b"]);
   });
 
   it("serve a client that has reconnected before its heartbeat, unless it may be a broadcast one", async () => {
     await send({ body: "a", tag: "A" }, { body: "b", tag: "B" }, { body: "c", tag: "A" });
-    await (await start({ filter: "A" })).client.close();
+    const before = await start({ filter: "A" });
+    await before.pull(0, { maxMsgNums: 1 });
+    await before.client.close();
     const consumer = await start({ filter: "A", silent: true });
     expect((await consumer.pull(1)).code).toBe(24);
     expect((await consumer.pull(1, { commit: 1 })).bodies).toEqual(["c"]);
@@ -227,6 +238,8 @@ describe("a new group", () => {
     expect(await consumer.offset()).toBe("code 22");
     expect(await consumer.offset(29, { timestamp, boundaryType: "upper" })).toBe(0);
     expect(await consumer.offset(29, { timestamp })).toBe(1);
+    // As another group of the same client asks.
+    expect(await consumer.offset(29, { timestamp: timestamp + 3_600_000 })).toBe(2);
     expect((await consumer.pull(1)).bodies).toEqual(["late"]);
     expect(await consumer.offset(14, { queueId: 1 })).toBe(1);
   });
@@ -249,15 +262,23 @@ describe("a new group", () => {
     },
   );
 
-  it("does not take the offsets of a deleted topic's consumer", async () => {
+  it.each([
+    { kind: "push" as const, reconnects: false },
+    { kind: "push" as const, reconnects: true },
+    { kind: "pull" as const, reconnects: false },
+  ])("does not take the offsets of a deleted topic's $kind consumer (reconnects: $reconnects)", async (given) => {
     await send("a", "b");
-    const consumer = await start();
+    let consumer = await start(given);
     await consumer.pull(0);
     await gantry.admin.deleteTopic(topic);
     await gantry.admin.createTopic({ name: topic });
     await send("x", "y", "z");
+    if (given.reconnects) consumer = await start(given);
     await consumer.heartbeat();
+    await consumer.commit(2);
     expect(await consumer.pull(2, { commit: 2 })).toMatchObject({ code: 21, next: 0 });
+    await consumer.commit(2);
+    expect(await backlog()).toMatchObject({ offset: 0 });
     expect((await consumer.pull(0)).bodies).toEqual(["x", "y", "z"]);
   });
 });
@@ -310,6 +331,21 @@ describe("operators", () => {
     expect(await former.pull(3, { commit: 3 })).toMatchObject({ code: 21, next: 0 });
     await consumer.commit(1);
     expect(await consumer.offset()).toBe(1);
+  });
+
+  it("seek a paused group, whose pull consumer follows and still repeats its last commit", async () => {
+    await send("a", "b", "c");
+    const consumer = await start({ kind: "pull" });
+    await consumer.pull(0);
+    await consumer.commit(3);
+    await gantry.admin.pauseGroup(group());
+    await gantry.admin.seekGroup({ ...group(), to: "earliest" });
+    expect([(await consumer.pull(3)).code, (await consumer.pull(0)).code]).toEqual([21, 19]);
+    await consumer.commit(3);
+    expect(await backlog()).toMatchObject({ offset: 0 });
+    await gantry.admin.resumeGroup(group());
+    await consumer.commit((await consumer.pull(0)).next);
+    expect(await backlog()).toMatchObject({ offset: 3 });
   });
 
   it("change a group from one kind of consumer to the other, but cannot mix them", async () => {

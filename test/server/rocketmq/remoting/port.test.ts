@@ -13,6 +13,7 @@ import { makeTemporaryDirectory } from "../../../support/gantry-process.js";
 import { ManualClock } from "../../../support/manual-clock.js";
 import { encodeFrame, jsonOf, RemotingClient, type RemotingOptions } from "../../../support/remoting-client.js";
 import { COMPRESSED } from "./compressed-samples.js";
+import { bodiesOf, ClassicConsumer, eventually } from "./consumer.js";
 import { Clients, makeAuthority, writeClusterKey } from "../../security/harness.js";
 
 const PATIENT = { timeout: 30_000 };
@@ -183,6 +184,29 @@ describe("limits", () => {
     client.socket.resume();
     await expect.poll(handled, PATIENT).toBe(150_000);
   });
+});
+
+it("takes retries back from a member that has given the retry queue up, and not while it commits there", async () => {
+  const transportClock = new ManualClock();
+  const { node, open } = await start({ transportClock });
+  const gantry = clientOf(node.address);
+  const { admin } = gantry;
+  const inFlight = async () => (await admin.describeGroup({ topic: "t", name: "g" })).status.members[0]!.inFlight;
+  await (await open()).call(105, { topic: "t" });
+  await admin.createGroup({ topic: "t", name: "g", backoffMs: [1] });
+  await gantry.producer().send("t", { body: "bad", queue: 0 });
+  const former = await ClassicConsumer.start(node.rocketmqRemoting!, "t");
+  await former.sendBack((await former.pull(0)).records[0]!);
+  const { queueOffset } = (await former.retries())[0]!;
+  for (const _ of range(3)) {
+    await transportClock.advance(10_000);
+    await former.commit(queueOffset, { topic: former.retryTopic });
+  }
+  expect(await inFlight()).toBe(1);
+  await transportClock.advance(20_000);
+  await eventually(inFlight).toBe(0);
+  const next = await ClassicConsumer.start(node.rocketmqRemoting!, "t", { id: "next" });
+  expect(bodiesOf(await next.retries())).toEqual(["bad"]);
 });
 
 it("answers the sends that it has read before it stops", async () => {

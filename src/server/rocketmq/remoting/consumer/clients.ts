@@ -68,6 +68,7 @@ export class Clients {
     for (const groups of this.byPeer.values()) {
       for (const group of groups.values()) {
         for (const { popped } of group.subscriptions.values()) popped.dropEnded(nowMs);
+        group.retries.releaseIfGivenUp(nowMs);
         if (nowMs - group.seenAtMs < SILENCE_MS[group.description ? "described" : "unknown"]) continue;
         groups.delete(group.name);
         group.close(true);

@@ -33,8 +33,10 @@ export class GroupStart {
     this.isOpen = true;
   }
 
+  /** The question names no group, and a later one may be for another group of the same client. */
   askedForTime(timeMs: number): void {
     if (this.isOpen) this.timeMs = timeMs;
+    this.isOpen = false;
   }
 
   askedForEnd(queue: number, offset: number): void {

@@ -104,7 +104,8 @@ export class OffsetRequests {
     if (!exists && isPush !== false) throw groupNotFound(name.topic, name.group);
     subscription.usesOffsets = true;
     const position = subscription.position(queue);
-    if (position.isStale) return;
+    const { isStale, abandoned } = position;
+    if (isStale || (abandoned && offset > abandoned.from && offset <= abandoned.through)) return;
     // A push consumer that goes back is a queue's former owner. A pull consumer means it, if it is going back itself.
     const goesBack =
       position.committed === undefined ? offset >= (position.firstPull ?? 0) : offset < position.committed;

@@ -13,7 +13,7 @@ import type { ClientGroup } from "./client-group.js";
 import type { Clients } from "./clients.js";
 import { checkWhole, clamped, whole } from "./input.js";
 import { type ConsumerContext, throughFailover } from "./context.js";
-import type { Subscription } from "./subscription.js";
+import type { QueuePosition, Subscription } from "./subscription.js";
 
 /** The bits of a pull's `sysFlag`. */
 const PULL_FLAG = { commits: 1, mayWait: 2, hasFilter: 4 } as const;
@@ -34,6 +34,14 @@ function answerOf(offset: number, { next, earliest, end, isMoved }: Outcome, rec
   if (records) return { fields, body: records.finish(), sent: () => records.recycle() };
   const code = isMoved ? RESPONSE.pullOffsetMoved : next > offset ? RESPONSE.pullAgain : RESPONSE.pullNothingNew;
   return { code, fields };
+}
+
+function noteMove(position: QueuePosition, offset: number, fetched: FetchedMessages): FetchedMessages {
+  const { abandoned } = position;
+  const { isMoved, next } = fetched;
+  if (isMoved) position.abandoned = { from: next, through: Math.max(offset, abandoned?.through ?? 0) };
+  else if (abandoned) abandoned.from = Math.max(abandoned.from, next);
+  return fetched;
 }
 
 export class Pulls {
@@ -106,10 +114,12 @@ export class Pulls {
     if (position.isStale) {
       const next = (position.committed = await offsets.startOf(principal, name, queue));
       position.isStale = false;
-      if (next !== offset) return { shard: 0, messages: [], next, earliest: next, end: next, isMoved: true };
+      if (next !== offset)
+        return noteMove(position, offset, { shard: 0, messages: [], next, earliest: next, end: next, isMoved: true });
     }
     position.firstPull ??= offset;
-    return offsets.fetch(principal, name, read, Math.min(commit, offset), description?.isPush ?? seemsPush === true);
+    const isPush = description?.isPush ?? seemsPush === true;
+    return noteMove(position, offset, await offsets.fetch(principal, name, read, Math.min(commit, offset), isPush));
   }
 
   private deliver({ peer, fields }: Request, offset: number, fetched: FetchedMessages): Answer {

@@ -16,6 +16,8 @@ import type { Subscription } from "./subscription.js";
 const COMMIT_WAIT_MS = 500;
 /** Numbering starts at the time, so that no commit from an earlier start falls among the new offsets. */
 const OFFSETS_PER_MS = 64;
+/** A client does not say when it gives the retry queue up. While it has it, it pulls or commits every 5 s. */
+const GIVEN_UP_MS = 15_000;
 
 export interface Retry {
   readonly offset: number;
@@ -43,6 +45,7 @@ export class RetryQueue {
   private readonly byOffset: Map<number, Retry> = new Map();
   private readonly byPlace: Map<string, Retry> = new Map();
   private endPull: (() => void) | undefined;
+  private lastUse: { readonly principal: Principal; readonly atMs: number } | undefined;
   private isClosed: boolean = false;
 
   constructor(
@@ -64,6 +67,7 @@ export class RetryQueue {
     waitMs: number,
   ): Promise<RetryBatch | undefined> {
     this.context.entries.check();
+    this.noteUse(principal);
     this.rewind(principal, offset);
     this.next = offset;
     const limitMs = this.byOffset.size > 0 ? Math.min(waitMs, COMMIT_WAIT_MS) : waitMs;
@@ -98,6 +102,7 @@ export class RetryQueue {
   }
 
   commit(principal: Principal, offset: number): Promise<void> {
+    this.noteUse(principal);
     const done: Retry[] = [];
     for (const retry of offset <= this.next ? this.byOffset.values() : []) {
       if (retry.offset >= offset) break;
@@ -126,11 +131,20 @@ export class RetryQueue {
     this.context.entries.add(-1);
   }
 
+  /** After a rebalance the client has dropped what it held, and the queue's next owner must get it. */
+  releaseIfGivenUp(nowMs: number): void {
+    if (this.lastUse && nowMs - this.lastUse.atMs >= GIVEN_UP_MS) this.rewind(this.lastUse.principal, 0);
+  }
+
   /** The leases end when their subscriptions leave. */
   close(): void {
     this.isClosed = true;
     this.endPull?.();
     for (const retry of this.byOffset.values()) this.forget(retry);
+  }
+
+  private noteUse(principal: Principal): void {
+    this.lastUse = { principal, atMs: this.context.clock.monotonicMs() };
   }
 
   private hasGroup({ name }: Subscription): boolean {

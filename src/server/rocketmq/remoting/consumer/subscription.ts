@@ -31,6 +31,11 @@ export interface QueuePosition {
   committed?: number;
   /** Its offset is from a group or a topic that has been deleted. */
   isStale?: boolean;
+  /**
+   * It was told to start again, but goes on committing its old offset for a while. That lies above what it has pulled
+   * since, which ends at `from`, and is at most `through`.
+   */
+  abandoned?: { from: number; readonly through: number };
   /** When a shard last confirmed its lock, by the monotonic clock. */
   lockedAtMs?: number | undefined;
 }

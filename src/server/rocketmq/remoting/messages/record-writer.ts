@@ -7,6 +7,7 @@
  *
  * The Java client silently skips a malformed record and all behind it, so every message must give a well-formed one.
  */
+import { deflateSync } from "node:zlib";
 import { type ReceivedMessage, ReceivedMessageSchema } from "../../../../../gen/gantry/v1/message_pb.js";
 import { MAP_KEY_TAG } from "../../../../common/model/encoding/message-scan.js";
 import { WireReader } from "../../../../common/model/encoding/wire.js";
@@ -66,6 +67,8 @@ const NAMES = {
   original: nameOf(PROPERTY.original),
   omitted: nameOf(PROPERTY.omitted),
 };
+/** Java reads a body of no bytes as null, and 4.9 then fails on it and stops its queue. Unpacked, this is an empty one. */
+const PACKED_EMPTY_BODY = new Literal(deflateSync(""));
 /** A consumer can reply to a request only if it has this. */
 const CLUSTER_PROPERTY = new Literal(`${PROPERTY.cluster}${NAME_END}${CLUSTER_NAME}${VALUE_END}`);
 
@@ -182,15 +185,16 @@ export class RecordWriter {
     out.int32(origin.flag);
     out.int64(delivery.queueOffset ?? offset);
     out.int64(offset, queue * 0x10000);
-    out.int32((delivery.sysFlag ?? 0) | hostFlags);
+    out.int32((delivery.sysFlag ?? 0) | hostFlags | (body.length === 0 ? SYS_FLAG.compressed : 0));
     out.int64(origin.bornAtMs || storedAtMs);
     out.literal(bornHost);
     out.int64(storedAtMs);
     out.literal(this.storeHost);
     out.int32(delivery.reconsumeTimes ?? Math.max(0, stored.attempt - 1));
     out.int64(0);
-    out.int32(body.length);
-    out.copy(source, body.start, body.end);
+    out.int32(body.length || PACKED_EMPTY_BODY.length);
+    if (body.length === 0) out.literal(PACKED_EMPTY_BODY);
+    else out.copy(source, body.start, body.end);
     out.byte(texts.topic.length);
     out.literal(texts.topic);
     const propertiesStart = (out.at += 2);
