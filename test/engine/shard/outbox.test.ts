@@ -4,6 +4,7 @@ import { GantryError } from "../../../src/common/model/errors.js";
 import { LIMITS } from "../../../src/common/model/limits.js";
 import type { SendToShard } from "../../../src/common/model/shard-api.js";
 import { bodyOf, emittedBatches, type MessageInit, ShardHarness, spansOf } from "../../support/shard-harness.js";
+import { damage } from "./helpers.js";
 
 const DOWN: SendToShard = () => Promise.reject(new GantryError("UNAVAILABLE", "It is down.", { retryable: true }));
 
@@ -84,4 +85,37 @@ it("acknowledges nothing while it is full", async () => {
   harness.sendTo = usual;
   await harness.clock.advance(1000);
   expect(await stored()).toEqual(["a"]);
+});
+
+it("gives up no intact batch because the shard that it is for reports damage", async () => {
+  const { harness, usual, emit, stored } = await setUp();
+  harness.sendTo = () => Promise.reject(new GantryError("DATA_DAMAGED", "Its log is damaged."));
+  await emit(viaOutbox("a"));
+  await harness.clock.advance(70_000);
+  harness.sendTo = usual;
+  await harness.clock.advance(1000);
+  expect(await stored()).toEqual(["a"]);
+});
+
+it("keeps a damaged batch and its segment for a repair, however long its lane had waited before", async () => {
+  const { harness, ref, usual, emit, stored } = await setUp();
+  const bulk = await harness.topic({ name: "bulk" });
+  harness.sendTo = DOWN;
+  await emit(viaOutbox("precious"));
+  for (let round = 0; round < 4; round++) await harness.send(bulk, ["x".repeat(40_000)]);
+  await harness.clock.advance(70_000);
+  await harness.restart();
+  await harness.clock.advance(70_000);
+  const { simulated } = harness;
+  const intact = new Map(simulated.paths().map((path) => [path, Buffer.from(simulated.getFile(path))]));
+  const path = damage(simulated, "precious");
+  for (const { id } of [bulk, ref.topic]) await harness.shard.dropTopic(id);
+  await harness.clock.advance(10_000);
+  expect(simulated.paths()).toContain(path);
+  await harness.stop();
+  simulated.setFile(path, intact.get(path)!);
+  harness.sendTo = usual;
+  await harness.start();
+  await harness.clock.advance(1000);
+  expect(await stored()).toEqual(["precious"]);
 });

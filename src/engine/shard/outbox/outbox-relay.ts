@@ -29,9 +29,14 @@ const REPAIR_WAIT_MS = 60_000;
 /** How long a caller waits for its batches to be stored. */
 const WAIT_MS = 2000;
 
+/** Not to be confused with damage that the receiving shard reports, which is no reason to give a batch up. */
+const UNREADABLE = new GantryError("DATA_DAMAGED", "A batch in the outbox is damaged.");
+
 /** Why a lane is not moving. */
 interface Trouble {
   readonly sinceMs: number;
+  /** Set while its first batch cannot be read. */
+  damagedSinceMs?: number | undefined;
   pauseMs: number;
   isLogged: boolean;
 }
@@ -149,7 +154,7 @@ export class OutboxRelay {
         if (!packed) break;
         failures.push(this.attempt(batch, packed, number, Promise.resolve()).failure);
       }
-      if (failures.length === 0) throw new GantryError("DATA_DAMAGED", "A batch in the outbox is damaged.");
+      if (failures.length === 0) return UNREADABLE;
       return (await Promise.all(failures))[0];
     };
     if (!this.readTurns.has(shard)) this.readTurns.set(shard, new Semaphore(READ_WINDOWS_AT_ONCE));
@@ -203,14 +208,15 @@ export class OutboxRelay {
 
   private retryLater(key: string, batch: OutboxBatch, err: GantryError): void {
     const { state, clock, background, logger } = this.deps;
-    const trouble = this.active.get(key) ?? { sinceMs: clock.monotonicMs(), pauseMs: PAUSE_MS_MIN, isLogged: false };
-    const failingMs = clock.monotonicMs() - trouble.sinceMs;
+    const nowMs = clock.monotonicMs();
+    const trouble: Trouble = this.active.get(key) ?? { sinceMs: nowMs, pauseMs: PAUSE_MS_MIN, isLogged: false };
+    trouble.damagedSinceMs = err === UNREADABLE ? (trouble.damagedSinceMs ?? nowMs) : undefined;
     const fields = { shard: state.shard, to: batch.shard, topicId: batch.topicId, messages: batch.count, err };
-    if (err.code === "DATA_DAMAGED" && failingMs >= REPAIR_WAIT_MS) {
+    if (nowMs - (trouble.damagedSinceMs ?? nowMs) >= REPAIR_WAIT_MS) {
       logger.error(fields, "Messages in the outbox are damaged, and are not delivered");
       return this.finish(key, undefined);
     }
-    if (failingMs >= WARN_AFTER_MS && !trouble.isLogged) {
+    if (nowMs - trouble.sinceMs >= WARN_AFTER_MS && !trouble.isLogged) {
       trouble.isLogged = true;
       logger.warn(fields, "Messages wait in the outbox, because their shard is not storing them");
     }

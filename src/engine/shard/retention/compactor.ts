@@ -225,7 +225,7 @@ export class Compactor {
   /** `intactBytes` are the segment's own. So in a merged span, any topic of the span may have lost some. */
   private async mayHaveLostLive(base: number, intactBytes: Map<string, number>): Promise<boolean> {
     const { state, retention } = this.deps;
-    const { segments, topics, timers, transactions, groups } = state;
+    const { segments, topics, timers, transactions, outbox, groups } = state;
     const span = segments.spanOf(base);
     // Replay counts no runs in a segment that it cannot read, though a merged span may come to cover it.
     const isUnknown = !span || (isMerged(span) && intactBytes.size === 0);
@@ -242,6 +242,7 @@ export class Compactor {
     const holdsOthers =
       timers.hasPending ||
       transactions.size > 0 ||
+      outbox.size > 0 ||
       [...groups.byId.values()].some(({ deadLetters }) => !deadLetters.isEmpty);
     return holdsOthers && this.deps.clock.wallMs() - (unknownMs ?? this.newestMsIn(base)) < DAMAGE_KEPT_MS;
   }
