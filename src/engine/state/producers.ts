@@ -66,6 +66,11 @@ export class Producers {
     return this.byId.size;
   }
 
+  get savedBytes(): number {
+    const { byId, outboxes } = this;
+    return byId.size * (CLIENT_ID_BYTES + NUMBERS_BYTES) + outboxes.size * (OUTBOX_PRODUCER_BYTES + NUMBERS_BYTES);
+  }
+
   judge(sequence: BatchSequence, nowMs: number): BatchVerdict {
     const number = Number(sequence.number);
     const known = this.tableOf(sequence.producer).get(keyOf(sequence.producer));

@@ -3,8 +3,10 @@ import { expect, it, onTestFinished } from "vitest";
 import { GantryError } from "../../../src/common/model/errors.js";
 import { LIMITS } from "../../../src/common/model/limits.js";
 import type { SendToShard } from "../../../src/common/model/shard-api.js";
+import { estimateSnapshotBytes } from "../../../src/engine/state/snapshot-size.js";
 import { bodyOf, emittedBatches, type MessageInit, ShardHarness, spansOf } from "../../support/shard-harness.js";
 import { damage } from "./helpers.js";
+import { recoveredState } from "./inspect.js";
 
 const DOWN: SendToShard = () => Promise.reject(new GantryError("UNAVAILABLE", "It is down.", { retryable: true }));
 
@@ -118,4 +120,13 @@ it("keeps a damaged batch and its segment for a repair, however long its lane ha
   await harness.start();
   await harness.clock.advance(1000);
   expect(await stored()).toEqual(["precious"]);
+});
+
+it("counts towards the room that the disk keeps for a snapshot", async () => {
+  const { harness, emit } = await setUp();
+  harness.sendTo = DOWN;
+  for (let number = 0; number < 40; number++) await emit(viaOutbox(String(number)));
+  const state = await recoveredState(harness.simulated);
+  expect(state.outbox.size).toBe(40);
+  expect(estimateSnapshotBytes(state)).toBeGreaterThan(Buffer.concat([...state.save().values()]).length);
 });
