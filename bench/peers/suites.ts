@@ -1,5 +1,5 @@
 import { DELIVERY } from "./delivery-suites.js";
-import type { Suite } from "./suite.js";
+import type { Suite, Target } from "./suite.js";
 import {
   CEILING,
   GANTRY,
