@@ -516,6 +516,17 @@ describe("pop", () => {
     expect((await consumer.pop()).records).toMatchObject([{ body: bad!.body, reconsumeTimes: 1 }]);
   });
 
+  it("is never told of the 16 retries at which it would drop a message, which so becomes a dead letter", async () => {
+    await send("bad");
+    const consumer = await start();
+    for (let retries = 0; retries <= 16; retries++) {
+      const [bad] = (await consumer.pop()).records;
+      expect(bad!.reconsumeTimes).toBe(Math.min(retries, 15));
+      await consumer.settlePopped(200_053, bad!, { invisibleTime: 1 });
+    }
+    await eventually(backlog).toMatchObject({ dead: 1 });
+  });
+
   it("keeps a message invisible for as long as another client asks", async () => {
     await send("kept", "left");
     const consumer = await start({ silent: true });

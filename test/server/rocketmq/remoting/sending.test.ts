@@ -171,6 +171,16 @@ describe("a send", () => {
   });
 });
 
+it("delivers a gRPC client's message under its own id", async () => {
+  const raw = new RawClient(server.rocketmq!);
+  await gantry.admin.createTopic({ name: "from-grpc", queues: 1 });
+  await raw.send("from-grpc", "ID1", { tag: "paid", keys: ["a", "b"] }, { userProperties: { unit: "€" } });
+  raw.close();
+  expect(await pull("from-grpc")).toMatchObject([
+    { body: Buffer.from("ID1"), properties: { UNIQ_KEY: "ID1", TAGS: "paid", KEYS: "a b", unit: "€" } },
+  ]);
+});
+
 it("delivers a message whose properties the protocol cannot carry, and counts those that it leaves out", async () => {
   await gantry.admin.createTopic({ name: "odd", queues: 1 });
   await gantry.producer().send("odd", { body: "separators", tag: "a\x02b", properties: { bad: "a\x01b", good: "é" } });

@@ -21,6 +21,8 @@ import type { Subscription } from "./subscription.js";
 const ANY_QUEUE = -1;
 /** A pop that does not wait at all would miss messages that are still being read from disk. */
 const WAIT_MS = { min: 500, max: 20_000 };
+/** From 16 on, the client by default acknowledges an old message that fails, and so would leave no dead letter. */
+const RECONSUME_TIMES_MAX = 15;
 
 function leaseLost(): Rejection {
   const causes = "it is settled already, or its invisible time ran out, or its broker or connection changed";
@@ -114,7 +116,8 @@ export class Pops {
     const endsAtMs = clock.monotonicMs() + invisibleTime;
     for (const message of messages) {
       subscription.popped.add(message.queue, Number(message.offset), { lease: message.lease, endsAtMs });
-      writer.add(message, { topic: subscription.clientTopic });
+      const reconsumeTimes = Math.min(message.attempt - 1, RECONSUME_TIMES_MAX);
+      writer.add(message, { topic: subscription.clientTopic, reconsumeTimes });
     }
     return { fields, body: writer.finish() };
   }
