@@ -11,6 +11,8 @@ import type { Now } from "../steps.js";
 
 /** A member is sent about twice what it settles in this time. */
 const PACE_INTERVAL_MS = 50;
+/** Under a rate limit, it is sent what it settles in about this time, which must outlast a distant member's round trip. */
+const LIMITED_PACE_MS = 500;
 /** Even a slow member gets a few messages ahead, so that it does not wait for each. */
 const PREFETCH_MIN = 8;
 /** A member is fast if, in one interval, it settles this many messages in all and for each of its handlers. */
@@ -78,6 +80,8 @@ export class Member {
   private paceSinceMs: number = 0;
   private settledNow: number = 0;
   private settledBefore: number = 0;
+  /** Each settlement counts as one, and fades over `LIMITED_PACE_MS`. */
+  private settledLately: number = 0;
   /** It has been asked to release its prefetched messages, and has finished no message since. */
   private isStuck: boolean = false;
 
@@ -135,13 +139,14 @@ export class Member {
       // The earlier figure decays slowly, so that one slow moment does not shut the window.
       const rate = (this.settledNow * PACE_INTERVAL_MS) / elapsedMs;
       this.settledBefore = Math.max(rate, this.settledBefore / 2 ** (elapsedMs / PACE_INTERVAL_MS / 2));
+      this.settledLately = this.settledLately * Math.exp(-elapsedMs / LIMITED_PACE_MS) + this.settledNow;
       this.settledNow = 0;
       this.paceSinceMs = nowMs;
     }
     const { concurrency, minPrefetch = 0 } = this.options;
     const paced = Math.floor(2 * Math.max(this.settledNow, this.settledBefore));
     const wanted = this.permit
-      ? this.permit.prefetchFor(paced, minPrefetch, this.batchSize)
+      ? this.permit.prefetchFor(paced, Math.round(this.settledLately + this.settledNow), minPrefetch, this.batchSize)
       : Math.max(PREFETCH_MIN, minPrefetch, concurrency, paced);
     this.prefetch = this.isStuck ? 0 : wanted;
     this.window = concurrency === 0 ? Infinity : concurrency + this.prefetch;

@@ -19,22 +19,25 @@ export function handlersFor(load: Load | undefined): number {
 /** A limited group's messages are leased only under one of these. Each lease counts it down. */
 export class Permit {
   private readonly prefetchMax: number;
+  private readonly isCapped: boolean;
 
   /** `elsewhere` is what the members hold from other shards, by their ids. */
   constructor(
-    { rateLimit }: Group,
+    { rateLimit, maxInFlight }: Group,
     public left: number = 0,
     readonly elsewhere?: ReadonlyMap<string, Load>,
   ) {
+    this.isCapped = Boolean(maxInFlight);
     this.prefetchMax = rateLimit ? Math.floor((rateLimit * PREFETCH_MS_MAX) / 1000) : Infinity;
   }
 
   /**
-   * A member gets ahead only as far as it has shown a need to: twice its usual pace, since a permit takes another round
-   * trip, and enough for its next batch to be twice the last.
+   * A member gets ahead only as far as it has shown a need to: what it has lately settled, and enough for its next batch
+   * to be twice the last. Under a cap, that would take places from free handlers, so it gets only twice its usual pace.
    */
-  prefetchFor(paced: number, minPrefetch: number, batchSize: number): number {
+  prefetchFor(paced: number, settledLately: number, minPrefetch: number, batchSize: number): number {
+    const needed = this.isCapped ? 2 * paced : settledLately;
     const { prefetchMax } = this;
-    return Math.max(Math.min(2 * paced, prefetchMax), Math.min(minPrefetch, Math.max(prefetchMax, 3 * batchSize - 1)));
+    return Math.max(Math.min(needed, prefetchMax), Math.min(minPrefetch, Math.max(prefetchMax, 3 * batchSize - 1)));
   }
 }
