@@ -27,6 +27,8 @@ const SYNONYMS: Readonly<Record<string, readonly string[]>> = {
   name: ["group"],
   sql: ["filter"],
   count: ["limit"],
+  ttl: ["ttlMs"],
+  expiration: ["ttlMs"],
 };
 
 export function invalid(reason: string, hint: string): GantryError {
@@ -150,7 +152,7 @@ export function listOf(item: FieldRule): FieldRule {
 export function oneOrMore(item: FieldRule): FieldRule {
   return (value: unknown, field: string): void => {
     if (!Array.isArray(value)) return item(value, field);
-    if (value.length === 0) throw invalid(`${field} is an empty array.`, "Name at least one, or leave it out.");
+    if (value.length === 0) throw invalid(`${field} is an empty array.`, "Name at least one.");
     listOf(item)(value, field);
   };
 }

@@ -210,6 +210,7 @@ describe("the hand-written codec", () => {
     [{ delayMs: 1, deliverAt: new Date() }, "INVALID_ARGUMENT", /both delayMs and deliverAt/],
     [{ queue: 1, orderKey: "k" }, "INVALID_ARGUMENT", /both queue and orderKey/],
     [{ order_key: "k" }, "INVALID_ARGUMENT", /Did you mean "orderKey"/],
+    [{ ttl: 5 }, "INVALID_ARGUMENT", /Did you mean "ttlMs"/],
     [{ headers: {} }, "INVALID_ARGUMENT", /Did you mean "properties"/],
     ["paid", "INVALID_ARGUMENT", /body/],
     [Buffer.from("paid"), "INVALID_ARGUMENT", /must be an object/],
