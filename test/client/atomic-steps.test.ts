@@ -1,7 +1,12 @@
 // Emitting with acknowledgements, and transactions of several messages, through the SDK and plain stubs.
+import { setTimeout } from "node:timers/promises";
+import { fromBinary } from "@bufbuild/protobuf";
 import { afterAll, describe, expect, it } from "vitest";
+import { Backup } from "../../gen/gantry/peer/v1/backup_pb.js";
+import { ClusterRecordSchema } from "../../gen/gantry/store/v1/metadata_pb.js";
 import { Outcome } from "../../gen/gantry/v1/transaction_pb.js";
 import { connect, type Delivery, type GantryError, type PendingMessage } from "../../src/client/index.js";
+import { createClient } from "../../src/client/v1/index.js";
 import { startServer } from "../../src/server/server.js";
 import { bytesOf, plainClient, textOf } from "../support/plain-client.js";
 import { all, backlog, bodies, failure, gate, quiet, range, SETTLED } from "./harness.js";
@@ -258,6 +263,28 @@ describe("prepareAll", () => {
       expect(await producer.cancelDelayed(timeouts, { lookupKey: "order-17" })).toBe(3);
       expect(await delayedIn(timeouts)).toBe(0);
     }
+  });
+
+  it("has them cancelled by the consumer of its first message, while they are still in the outbox", async () => {
+    const [orders, timeouts] = (await newTopics(2)) as [string, string];
+    const backup = createClient(Backup, server.address);
+    let clusterId = "";
+    for await (const { part } of backup.readMetadata({}))
+      for (const { key, value } of part!.puts)
+        if (key === "cluster") clusterId = fromBinary(ClusterRecordSchema, value).id;
+    const hold = (release: boolean) =>
+      Promise.all(range(3).map((shard) => backup.holdOutbox({ clusterId, shard, token: "test", release })));
+    const transaction = await checkout.prepareAll(orderOf(orders, timeouts));
+    await hold(false);
+    const committing = transaction.commit();
+    await client.consume({ topic: orders, group: "payments", limit: 1 }, () => {}).closed;
+    const cancelling = producer.cancelDelayed(timeouts, { lookupKey: "order-17" });
+    await setTimeout(100);
+    await hold(true);
+    backup.close();
+    expect(await cancelling).toBe(3);
+    await committing;
+    expect(await delayedIn(timeouts)).toBe(0);
   });
 
   it("may begin with a delayed message, which keeps its id and is timed from the commit", async () => {

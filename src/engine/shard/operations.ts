@@ -1,5 +1,6 @@
-import type { MessageShape } from "@bufbuild/protobuf";
+import { create, type Message, type MessageShape } from "@bufbuild/protobuf";
 import { Flow } from "../../../gen/gantry/peer/v1/flow_pb.js";
+import { AwaitOutboxResponseSchema, TopicCalls } from "../../../gen/gantry/peer/v1/topic_calls_pb.js";
 import { Outcome } from "../../../gen/gantry/v1/transaction_pb.js";
 import { Offsets } from "../../../gen/gantry/peer/v1/offsets_pb.js";
 import { GantryError } from "../../common/model/errors.js";
@@ -202,6 +203,11 @@ export function startOperations(
 
     administer(method, subject, request) {
       const run = async (): Promise<MessageShape<typeof method.output>> => {
+        // Opening the topic would define it on a shard that has none of its queues.
+        if (method.name === TopicCalls.method.awaitOutbox.name) {
+          const isBehind = (await relay.waitForTopic(subject.topic.id)) !== undefined;
+          return create(AwaitOutboxResponseSchema, { isBehind }) as Message as MessageShape<typeof method.output>;
+        }
         if ("group" in subject) await definitions.group(subject);
         const open = "group" in subject ? definitions.current(subject) : { topic: definitions.topic(subject.topic) };
         return method.parent === Offsets

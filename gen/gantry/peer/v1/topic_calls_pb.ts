@@ -15,7 +15,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file gantry/peer/v1/topic_calls.proto.
  */
 export const file_gantry_peer_v1_topic_calls: GenFile = /*@__PURE__*/
-  fileDesc("CiBnYW50cnkvcGVlci92MS90b3BpY19jYWxscy5wcm90bxIOZ2FudHJ5LnBlZXIudjEibQoRQXdhaXRSZXBseVJlcXVlc3QSIwoCaWQYASABKAsyFy5nYW50cnkuc3RvcmUudjEuU2VyaWFsEhEKCXJlcXVlc3RlchgCIAEoARIPCgd3YWl0X21zGAMgASgBEg8KB2lzX2xhc3QYBCABKAgiPwoSQXdhaXRSZXBseVJlc3BvbnNlEikKBXJlcGx5GAEgASgLMhouZ2FudHJ5LnYxLlJlY2VpdmVkTWVzc2FnZSJJChFTdG9yZVJlcGx5UmVxdWVzdBIjCgJpZBgBIAEoCzIXLmdhbnRyeS5zdG9yZS52MS5TZXJpYWwSDwoHbWVzc2FnZRgCIAEoDCInChJTdG9yZVJlcGx5UmVzcG9uc2USEQoJZHVwbGljYXRlGAEgASgIIjwKEkNhbmNlbEJ5S2V5UmVxdWVzdBISCgpsb29rdXBfa2V5GAEgASgJEhIKCnBhZ2VfdG9rZW4YAiABKAkiPQoTQ2FuY2VsQnlLZXlSZXNwb25zZRINCgVjb3VudBgBIAEoDRIXCg9uZXh0X3BhZ2VfdG9rZW4YAiABKAkypgIKClRvcGljQ2FsbHMSWwoKQXdhaXRSZXBseRIhLmdhbnRyeS5wZWVyLnYxLkF3YWl0UmVwbHlSZXF1ZXN0GiIuZ2FudHJ5LnBlZXIudjEuQXdhaXRSZXBseVJlc3BvbnNlIgaCqiQCGAESWwoKU3RvcmVSZXBseRIhLmdhbnRyeS5wZWVyLnYxLlN0b3JlUmVwbHlSZXF1ZXN0GiIuZ2FudHJ5LnBlZXIudjEuU3RvcmVSZXBseVJlc3BvbnNlIgaCqiQCGAISXgoLQ2FuY2VsQnlLZXkSIi5nYW50cnkucGVlci52MS5DYW5jZWxCeUtleVJlcXVlc3QaIy5nYW50cnkucGVlci52MS5DYW5jZWxCeUtleVJlc3BvbnNlIgaCqiQCGAJiBnByb3RvMw", [file_gantry_store_v1_records, file_gantry_v1_message, file_gantry_v1_options]);
+  fileDesc("CiBnYW50cnkvcGVlci92MS90b3BpY19jYWxscy5wcm90bxIOZ2FudHJ5LnBlZXIudjEibQoRQXdhaXRSZXBseVJlcXVlc3QSIwoCaWQYASABKAsyFy5nYW50cnkuc3RvcmUudjEuU2VyaWFsEhEKCXJlcXVlc3RlchgCIAEoARIPCgd3YWl0X21zGAMgASgBEg8KB2lzX2xhc3QYBCABKAgiPwoSQXdhaXRSZXBseVJlc3BvbnNlEikKBXJlcGx5GAEgASgLMhouZ2FudHJ5LnYxLlJlY2VpdmVkTWVzc2FnZSJJChFTdG9yZVJlcGx5UmVxdWVzdBIjCgJpZBgBIAEoCzIXLmdhbnRyeS5zdG9yZS52MS5TZXJpYWwSDwoHbWVzc2FnZRgCIAEoDCInChJTdG9yZVJlcGx5UmVzcG9uc2USEQoJZHVwbGljYXRlGAEgASgIIhQKEkF3YWl0T3V0Ym94UmVxdWVzdCIoChNBd2FpdE91dGJveFJlc3BvbnNlEhEKCWlzX2JlaGluZBgBIAEoCCI8ChJDYW5jZWxCeUtleVJlcXVlc3QSEgoKbG9va3VwX2tleRgBIAEoCRISCgpwYWdlX3Rva2VuGAIgASgJIj0KE0NhbmNlbEJ5S2V5UmVzcG9uc2USDQoFY291bnQYASABKA0SFwoPbmV4dF9wYWdlX3Rva2VuGAIgASgJMoYDCgpUb3BpY0NhbGxzElsKCkF3YWl0UmVwbHkSIS5nYW50cnkucGVlci52MS5Bd2FpdFJlcGx5UmVxdWVzdBoiLmdhbnRyeS5wZWVyLnYxLkF3YWl0UmVwbHlSZXNwb25zZSIGgqokAhgBElsKClN0b3JlUmVwbHkSIS5nYW50cnkucGVlci52MS5TdG9yZVJlcGx5UmVxdWVzdBoiLmdhbnRyeS5wZWVyLnYxLlN0b3JlUmVwbHlSZXNwb25zZSIGgqokAhgCEl4KC0F3YWl0T3V0Ym94EiIuZ2FudHJ5LnBlZXIudjEuQXdhaXRPdXRib3hSZXF1ZXN0GiMuZ2FudHJ5LnBlZXIudjEuQXdhaXRPdXRib3hSZXNwb25zZSIGgqokAhgBEl4KC0NhbmNlbEJ5S2V5EiIuZ2FudHJ5LnBlZXIudjEuQ2FuY2VsQnlLZXlSZXF1ZXN0GiMuZ2FudHJ5LnBlZXIudjEuQ2FuY2VsQnlLZXlSZXNwb25zZSIGgqokAhgCYgZwcm90bzM", [file_gantry_store_v1_records, file_gantry_v1_message, file_gantry_v1_options]);
 
 /**
  * @generated from message gantry.peer.v1.AwaitReplyRequest
@@ -114,6 +114,38 @@ export const StoreReplyResponseSchema: GenMessage<StoreReplyResponse> = /*@__PUR
   messageDesc(file_gantry_peer_v1_topic_calls, 3);
 
 /**
+ * @generated from message gantry.peer.v1.AwaitOutboxRequest
+ */
+export type AwaitOutboxRequest = Message<"gantry.peer.v1.AwaitOutboxRequest"> & {
+};
+
+/**
+ * Describes the message gantry.peer.v1.AwaitOutboxRequest.
+ * Use `create(AwaitOutboxRequestSchema)` to create a new message.
+ */
+export const AwaitOutboxRequestSchema: GenMessage<AwaitOutboxRequest> = /*@__PURE__*/
+  messageDesc(file_gantry_peer_v1_topic_calls, 4);
+
+/**
+ * @generated from message gantry.peer.v1.AwaitOutboxResponse
+ */
+export type AwaitOutboxResponse = Message<"gantry.peer.v1.AwaitOutboxResponse"> & {
+  /**
+   * Some of it is not stored yet.
+   *
+   * @generated from field: bool is_behind = 1;
+   */
+  isBehind: boolean;
+};
+
+/**
+ * Describes the message gantry.peer.v1.AwaitOutboxResponse.
+ * Use `create(AwaitOutboxResponseSchema)` to create a new message.
+ */
+export const AwaitOutboxResponseSchema: GenMessage<AwaitOutboxResponse> = /*@__PURE__*/
+  messageDesc(file_gantry_peer_v1_topic_calls, 5);
+
+/**
  * @generated from message gantry.peer.v1.CancelByKeyRequest
  */
 export type CancelByKeyRequest = Message<"gantry.peer.v1.CancelByKeyRequest"> & {
@@ -133,7 +165,7 @@ export type CancelByKeyRequest = Message<"gantry.peer.v1.CancelByKeyRequest"> & 
  * Use `create(CancelByKeyRequestSchema)` to create a new message.
  */
 export const CancelByKeyRequestSchema: GenMessage<CancelByKeyRequest> = /*@__PURE__*/
-  messageDesc(file_gantry_peer_v1_topic_calls, 4);
+  messageDesc(file_gantry_peer_v1_topic_calls, 6);
 
 /**
  * @generated from message gantry.peer.v1.CancelByKeyResponse
@@ -155,7 +187,7 @@ export type CancelByKeyResponse = Message<"gantry.peer.v1.CancelByKeyResponse"> 
  * Use `create(CancelByKeyResponseSchema)` to create a new message.
  */
 export const CancelByKeyResponseSchema: GenMessage<CancelByKeyResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_peer_v1_topic_calls, 5);
+  messageDesc(file_gantry_peer_v1_topic_calls, 7);
 
 /**
  * What a shard does for a topic's producers and consumers beside sending and delivery. No port serves it: its calls are
@@ -181,6 +213,16 @@ export const TopicCalls: GenService<{
     methodKind: "unary";
     input: typeof StoreReplyRequestSchema;
     output: typeof StoreReplyResponseSchema;
+  },
+  /**
+   * Waits a short while until what the outbox now holds for the topic is stored. The shard need have none of its queues.
+   *
+   * @generated from rpc gantry.peer.v1.TopicCalls.AwaitOutbox
+   */
+  awaitOutbox: {
+    methodKind: "unary";
+    input: typeof AwaitOutboxRequestSchema;
+    output: typeof AwaitOutboxResponseSchema;
   },
   /**
    * Cancels one page of the pending delayed messages that have a lookup key.

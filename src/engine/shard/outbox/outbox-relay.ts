@@ -120,6 +120,12 @@ export class OutboxRelay {
     return [...pending].find((batch) => state.outbox.has(batch));
   }
 
+  /** The same for all that is on its way to a topic now. */
+  waitForTopic(topicId: string): Promise<OutboxBatch | undefined> {
+    const lasts = [...this.deps.state.outbox.lanes.values()].map(({ batches }) => batches.at(batches.size - 1)!);
+    return this.waitFor(lasts.filter((batch) => batch.topicId === topicId));
+  }
+
   /** The shard has stopped leading. Its next leader sends what is left. */
   stop(): void {
     for (const batch of [...this.waiters.keys()]) this.tellWaiters(batch, false);

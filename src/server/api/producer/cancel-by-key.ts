@@ -1,32 +1,66 @@
 import { create } from "@bufbuild/protobuf";
-import { CancelByKeyRequestSchema, TopicCalls } from "../../../../gen/gantry/peer/v1/topic_calls_pb.js";
+import {
+  AwaitOutboxRequestSchema,
+  type AwaitOutboxResponse,
+  CancelByKeyRequestSchema,
+  TopicCalls,
+} from "../../../../gen/gantry/peer/v1/topic_calls_pb.js";
+import type { TopicDefinition } from "../../../../gen/gantry/store/v1/definitions_pb.js";
 import type { CancelDelayedRequest } from "../../../../gen/gantry/v1/producer_pb.js";
-import { partlyDone, shardsOf, writeEach } from "../../../cluster/routing/shard-lookup.js";
-import type { ShardApi } from "../../../common/model/shard-api.js";
+import { callWithRetries, partlyDone, shardsOf } from "../../../cluster/routing/shard-lookup.js";
+import { GantryError } from "../../../common/model/errors.js";
+import { within } from "../../../common/util/clock.js";
 import { checkFormat, checkKey, invalidField } from "../checks.js";
 import type { ApiContext } from "../context.js";
 
+/** A little longer than a shard waits for its outbox. */
+const OUTBOX_CALL_MS_MAX = 3000;
+
+/**
+ * The consumer of one message of an atomic step may cancel a timer of that step, which can still be in any shard's outbox.
+ * A shard that is down is passed over, or it would stop the cancellations of every topic.
+ */
+async function areOutboxesBehind({ shards, clock }: ApiContext, topic: TopicDefinition): Promise<boolean> {
+  const request = create(AwaitOutboxRequestSchema);
+  const ask = (id: number): Promise<AwaitOutboxResponse> =>
+    callWithRetries(shards, id, (shard) => shard.administer(TopicCalls.method.awaitOutbox, { topic }, request));
+  const answers = shards.shardIds().map((id) => within(clock, OUTBOX_CALL_MS_MAX, ask(id)).catch(() => undefined));
+  return (await Promise.all(answers)).some((answer) => answer?.isBehind);
+}
+
 /** Cancels the pending delayed messages with a lookup key, on every shard of their topic. */
 export async function cancelByKey(
-  { resolver, shards, directory }: ApiContext,
+  context: ApiContext,
   { topic: name, id, lookupKey }: CancelDelayedRequest,
 ): Promise<{ cancelled: boolean; count: bigint }> {
+  const { resolver, shards, directory } = context;
   if (id !== "") throw invalidField("lookup_key", "it is set beside id", "Set one or the other.");
   checkKey("lookup_key", lookupKey);
   checkFormat(directory, "Cancelling by lookup key");
   const topic = resolver.topic(name);
+  const isBehind = await areOutboxesBehind(context, topic);
   let count = 0n;
-  const cancelAll = async (shard: ShardApi): Promise<void> => {
+  const cancelAll = async (shardId: number): Promise<void> => {
     let pageToken = "";
     do {
       const request = create(CancelByKeyRequestSchema, { lookupKey, pageToken });
-      const page = await shard.administer(TopicCalls.method.cancelByKey, { topic }, request);
+      // A repeat of the whole call would not count what the other shards have cancelled.
+      const page = await callWithRetries(shards, shardId, (shard) =>
+        shard.administer(TopicCalls.method.cancelByKey, { topic }, request),
+      );
       count += BigInt(page.count);
       pageToken = page.nextPageToken;
     } while (pageToken !== "");
   };
-  await writeEach(shards, shardsOf(topic), cancelAll).catch((caught: unknown): never => {
-    throw count > 0n ? partlyDone(caught) : caught;
-  });
+  const results = await Promise.allSettled(shardsOf(topic).map(cancelAll));
+  const failures = results.flatMap((result) => (result.status === "rejected" ? [GantryError.from(result.reason)] : []));
+  if (isBehind)
+    failures.push(
+      new GantryError("UNAVAILABLE", "Some messages are still on their way to the topic.", {
+        hint: "Try again.",
+        retryable: true,
+      }),
+    );
+  if (failures.length > 0) throw partlyDone(failures[0]);
   return { cancelled: count > 0n, count };
 }

@@ -16,7 +16,12 @@ function deliveries(rateLimit: number, roundTripMs: number, stallAtMs = Infinity
   const member = new Member("1", { id: "member", name: "", concurrency: 1, keepsSequence: true }, sink, 0);
   member.state = "active";
   const [group, bucket] = [create(GroupSchema, { rateLimit }), new TokenBucket(rateLimit, 0)];
-  const layout = { endWithin: (_: number, until: number) => until, bytesBetween: () => 0, positionOf: () => 0, expiryAt: () => Infinity };
+  const layout = {
+    endWithin: (_: number, until: number) => until,
+    bytesBetween: () => 0,
+    positionOf: () => 0,
+    expiryAt: () => Infinity,
+  };
   const loaded = { run: {}, layout } as unknown as LoadedRun;
   const sentAtMs: number[] = [];
   for (let nowMs = 0; nowMs < 12_000; nowMs += 5) {
