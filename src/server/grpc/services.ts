@@ -19,7 +19,7 @@ import type { Principal } from "../api/access/access.js";
 import type { Operation, Operations } from "../api/access/authorize.js";
 import type { Api } from "../api/api.js";
 import { mayShareBatch, SendBatcher } from "../api/producer/send-batcher.js";
-import { SendBudget, StreamBudget } from "../api/producer/send-budget.js";
+import { costOf, SendBudget, StreamBudget } from "../api/producer/send-budget.js";
 import type { Clock } from "../../common/util/clock.js";
 import { GantryError } from "../../common/model/errors.js";
 import { LIMITS } from "../../common/model/limits.js";
@@ -125,8 +125,15 @@ export function publicServices({ api, clock, logger, backlog, identify }: FrontO
     return encode(PrepareAllResponseSchema, prepared);
   };
 
-  const ackAndSend = async (request: Buffer, info: CallInfo): Promise<Buffer> =>
-    encode(AckAndSendResponseSchema, await api.emits.ackAndSend(identify(info), scanAckAndSend(request)));
+  const ackAndSend = async (request: Buffer, info: CallInfo): Promise<Buffer> => {
+    const principal = identify(info);
+    const scanned = scanAckAndSend(request);
+    const messages = scanned.emissions.reduce((sum, list) => sum + list.messages.length, 0);
+    const settled = await budget.holding(info.getPeer(), costOf(request.length, messages), () =>
+      api.emits.ackAndSend(principal, scanned),
+    );
+    return encode(AckAndSendResponseSchema, settled);
+  };
 
   const request = (asked: RequestRequest, info: CallInfo): ReturnType<typeof requests.request> => {
     const principal = identify(info);
