@@ -17,7 +17,12 @@ const GROWTH = 3;
 /** A term sets one bit in each word of one block, so it costs one cache miss. */
 const BLOCK_WORDS = 8;
 
-const inUse: Set<PresenceFilter> = new Set();
+interface Share {
+  bytes: number;
+}
+
+/** Not the filters themselves, which would keep in memory every log that a simulated crash has left open. */
+const shares: Set<Share> = new Set();
 
 export type EntryVisitor = (high: number, low: number, major: number) => void;
 
@@ -75,6 +80,7 @@ class Bloom {
 }
 
 export class PresenceFilter {
+  private readonly share: Share = { bytes: 0 };
   private kind: number = -1;
   private ready: Bloom | undefined;
   private filling: Bloom | undefined;
@@ -88,10 +94,6 @@ export class PresenceFilter {
     private readonly visitKind: VisitKind,
     private readonly spawn: (build: () => Promise<void>) => void,
   ) {}
-
-  private get bytes(): number {
-    return (this.filling ?? this.ready)?.words.byteLength ?? 0;
-  }
 
   /** Call this for each entry that goes into the Index. */
   add(high: number, low: number, major: number): void {
@@ -113,7 +115,7 @@ export class PresenceFilter {
 
   /** Gives its memory back. No build may be under way. */
   close(): void {
-    inUse.delete(this);
+    shares.delete(this.share);
     this.ready = undefined;
   }
 
@@ -121,16 +123,18 @@ export class PresenceFilter {
     const fromMajor = this.lowestMajor;
     this.lowestMajor = Infinity;
     this.isBuilding = true;
-    inUse.add(this);
+    shares.add(this.share);
     try {
       let count = 0;
       await this.visitKind(this.kind, (_high, _low, major) => void (count += major >= fromMajor ? 1 : 0));
       const filling = (this.filling = new Bloom(this.roomFor(count * GROWTH * BYTES_PER_TERM), fromMajor));
+      this.share.bytes = filling.words.byteLength;
       await this.visitKind(this.kind, (high, low, major) => filling.add(high, low, major));
       this.ready = filling;
       this.rebuildAtCount = Math.max(filling.words.byteLength / BYTES_PER_TERM, 2 * filling.count);
     } finally {
       this.filling = undefined;
+      this.share.bytes = this.ready?.words.byteLength ?? 0;
       this.isBuilding = false;
     }
   }
@@ -138,7 +142,7 @@ export class PresenceFilter {
   /** At most an equal share of the budget, and what the other filters leave of it. */
   private roomFor(wantedBytes: number): number {
     let freeBytes = BUDGET_BYTES;
-    for (const other of inUse) if (other !== this) freeBytes -= other.bytes;
-    return Math.max(FILTER_BYTES_MIN, Math.min(wantedBytes, freeBytes, BUDGET_BYTES / inUse.size));
+    for (const other of shares) if (other !== this.share) freeBytes -= other.bytes;
+    return Math.max(FILTER_BYTES_MIN, Math.min(wantedBytes, freeBytes, BUDGET_BYTES / shares.size));
   }
 }
