@@ -8,6 +8,9 @@ import type { StartWorkload } from "./workloads.js";
 const PATIENT = { timeout: PATIENCE_MS };
 const DELAY_MS = 50;
 
+/** A time and not a delay, which would count from the clock of a broker that a fault may have put back. */
+const soon = () => new Date(Date.now() + DELAY_MS);
+
 /** Two stages with two members each. Their order keys change on the way, so messages cross shards. */
 const pipeline: StartWorkload = async (recording) => {
   const { history, client } = recording;
@@ -21,14 +24,14 @@ const pipeline: StartWorkload = async (recording) => {
     await recording.createGroup({ name: group, topic, maxAttempts: 1000, backoffMs: [5] });
     for (const member of ["first", "second"]) {
       recording.consume(group, member, (value, attempt, message, lease) => {
-        const emit = (topic: string, more: { orderKey?: string; delayMs?: number; idempotencyKey?: string }) => {
+        const emit = (topic: string, more: { orderKey?: string; deliverAt?: Date; idempotencyKey?: string }) => {
           const emitted = `${topic}-${attempts++}`;
-          const notBeforeMs = more.delayMs ? Date.now() + more.delayMs : undefined;
+          const notBeforeMs = more.deliverAt?.getTime();
           history.emit(lease, { topic, value: emitted, orderKey: more.orderKey, notBeforeMs });
           message.emit(topic, { body: bodyOf(emitted), ...more });
         };
         emit(to, { orderKey: `${message.orderKey}+`, idempotencyKey: numberOf(value) % 9 === 0 ? value : undefined });
-        if (numberOf(value) % 4 === 0) emit("pipe-side", numberOf(value) % 8 === 0 ? { delayMs: DELAY_MS } : {});
+        if (numberOf(value) % 4 === 0) emit("pipe-side", numberOf(value) % 8 === 0 ? { deliverAt: soon() } : {});
         return numberOf(value) % 13 === 0 && attempt === 1;
       });
     }
@@ -84,12 +87,12 @@ const several: StartWorkload = async (recording) => {
         topic: index === 0 ? "several" : "several-more",
         value: own,
         orderKey: `key-${(number + index) % 7}`,
-        delayMs: number % 3 === index ? DELAY_MS : undefined,
+        deliverAt: number % 3 === index ? soon() : undefined,
       }));
-      const [operation] = messages.map(({ delayMs, ...send }, index) =>
+      const [operation] = messages.map(({ deliverAt, ...send }, index) =>
         history.send({
           ...send,
-          notBeforeMs: delayMs && Date.now() + delayMs,
+          notBeforeMs: deliverAt?.getTime(),
           ...(index === 0 ? { half: true } : { transaction: value }),
         }),
       );
