@@ -35,12 +35,15 @@ export function checkRange(
   });
 }
 
-/** Refuses a feature that a node of the last release would misread. */
-export function checkFormat(directory: { allowsFormat(version: number): boolean }, feature: string): void {
-  if (directory.allowsFormat(2)) return;
-  throw new GantryError("FORMAT_UNSUPPORTED", `${feature} needs every node of the cluster to run this release.`, {
+export function notUpgraded(feature: string): GantryError {
+  return new GantryError("FORMAT_UNSUPPORTED", `${feature} needs every node of the cluster to run this release.`, {
     hint: "Finish the upgrade, and see how far it is with: gantry cluster status",
   });
+}
+
+/** Refuses a feature that a node of the last release would misread. */
+export function checkFormat(directory: { allowsFormat(version: number): boolean }, feature: string): void {
+  if (!directory.allowsFormat(2)) throw notUpgraded(feature);
 }
 
 export function checkCount(field: string, count: number, max: number, unit: string): void {

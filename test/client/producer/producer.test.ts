@@ -17,7 +17,16 @@ describe("sending", () => {
     });
     const [message] = await all(client.read({ topic: "t" }));
     const { id, queue, offset } = receipt;
-    expect({ ...message }).toEqual({ id, queue, offset, topic: "t", storedAt: expect.any(Date), body, ...fields });
+    expect({ ...message }).toEqual({
+      id,
+      queue,
+      offset,
+      topic: "t",
+      storedAt: expect.any(Date),
+      priority: 0,
+      body,
+      ...fields,
+    });
   });
 
   it("carries the empty message and the largest", async () => {

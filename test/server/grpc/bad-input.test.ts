@@ -141,7 +141,7 @@ describe("a bad request is refused, naming the field", () => {
     ["producer.send", /^transaction.check_interval_ms/, send({ transaction: { group, checkIntervalMs: 0n } })],
     [
       "producer.send",
-      /both delayed and part of a transaction/,
+      /both delayed and prepared by itself/,
       send({ transaction: { group }, messages: [{ delayMs: 1n }] }),
     ],
     ["producer.send", /^sequence.producer/, send({ sequence: { number: 1n } })],

@@ -46,9 +46,9 @@ it("upgrades the name server first, under the release's SDK, and then keeps the 
   const limited = { topic: "paced", name: "partner", rateLimit: 5 };
   await expect(cluster.client.admin.createGroup(limited)).rejects.toMatchObject(early);
   const stub = plainClient(a.address);
-  await expect(stub.consumer.defer({ delayMs: 1n }).finally(() => stub.close())).rejects.toMatchObject(early);
-  await cluster.run("topic create urgent");
-  expect((await cluster.run("send urgent x --priority 9")).stderr).toContain("not fully upgraded");
+  await expect(stub.consumer.defer({ delayMs: 1n })).rejects.toMatchObject(early);
+  const urgent = { topic: "urgent", messages: [{ priority: 9 }] };
+  await expect(stub.producer.send(urgent).finally(() => stub.close())).rejects.toMatchObject(early);
   // The release must be able to follow, and to take over from, leaders that run today's code.
   await a.kill();
   await cluster.without(a);

@@ -9,7 +9,7 @@ import { atLimit } from "../../../common/model/at-limit.js";
 import { GantryError } from "../../../common/model/errors.js";
 import { LIMITS } from "../../../common/model/limits.js";
 import { keyedQueueCount } from "../../../common/model/messages/key-steps.js";
-import { checkRange, invalidField } from "../checks.js";
+import { checkFormat, checkRange, invalidField } from "../checks.js";
 import type { ApiContext } from "../context.js";
 import { publishTopic } from "../publish.js";
 
@@ -81,11 +81,7 @@ async function moveKeys(context: ApiContext, topic: TopicDefinition, gained: rea
 export async function rebalanceTopic(context: ApiContext, request: RebalanceTopicRequest): Promise<Response> {
   const { resolver, directory, logger } = context;
   checkRange("queues", request.queues, 1, LIMITS.queuesPerTopic);
-  if (!directory.allowsFormat(2)) {
-    throw new GantryError("FORMAT_UNSUPPORTED", "A topic cannot be rebalanced until the cluster is fully upgraded.", {
-      hint: "Run the same release of Gantry on every node.",
-    });
-  }
+  checkFormat(directory, "Rebalancing a topic");
   for (;;) {
     const seen = resolver.topic(request.topic);
     const { length } = seen.queueShards;

@@ -12,7 +12,6 @@ import type {
 } from "../../../../gen/gantry/v1/consumer_pb.js";
 import { type Group, GroupSchema, Mode } from "../../../../gen/gantry/v1/group_pb.js";
 import { compileFilter } from "../../../engine/state/filter/compile-filter.js";
-import { GantryError } from "../../../common/model/errors.js";
 import { newPullId, randomId } from "../../../common/model/ids.js";
 import { DEFAULTS, LIMITS } from "../../../common/model/limits.js";
 import { checkName, groupNotFound } from "../../../common/model/names.js";
@@ -26,7 +25,16 @@ import type { ResponseStream } from "../../../cluster/routing/response-stream.js
 import { routeSettlement } from "../../../cluster/routing/route-settlement.js";
 import { checkShardOf, shardsOf } from "../../../cluster/routing/shard-lookup.js";
 import { ANY_TOPIC, checkWhileOpen, type Principal } from "../access/access.js";
-import { checkKey, checkPosition, checkQueues, checkRange, invalidField, isUnset, queuesIn } from "../checks.js";
+import {
+  checkFormat,
+  checkKey,
+  checkPosition,
+  checkQueues,
+  checkRange,
+  invalidField,
+  isUnset,
+  queuesIn,
+} from "../checks.js";
 import type { ApiContext } from "../context.js";
 import { ensureGroup } from "../admin/ensure-group.js";
 import { checkGroup, checkSubscription } from "../admin/group-settings.js";
@@ -172,11 +180,7 @@ export class ConsumerApi {
 
   async defer(principal: Principal, request: DeferRequest): Promise<Settled> {
     checkRange("delay_ms", request.delayMs, 0, LIMITS.delayMs);
-    if (!this.context.directory.allowsFormat(2)) {
-      throw new GantryError("FORMAT_UNSUPPORTED", "A message cannot be deferred until the cluster is fully upgraded.", {
-        hint: "Run the same release of Gantry on every node. Until then, nack it with a delay.",
-      });
-    }
+    checkFormat(this.context.directory, "Deferring a message");
     return this.settle(principal, request, { kind: "defer", delayMs: Number(request.delayMs) });
   }
 

@@ -15,7 +15,6 @@ import type { Group } from "../../../../gen/gantry/v1/group_pb.js";
 import { type Filter, PositionSchema } from "../../../../gen/gantry/v1/message_pb.js";
 import { askEach, requireShard, shardsOf } from "../../../cluster/routing/shard-lookup.js";
 import { asBuffer, WireReader } from "../../../common/model/encoding/wire.js";
-import { GantryError } from "../../../common/model/errors.js";
 import { LIMITS } from "../../../common/model/limits.js";
 import { checkName } from "../../../common/model/names.js";
 import type { GroupRef, ShardApi } from "../../../common/model/shard-api.js";
@@ -23,7 +22,7 @@ import type { StoredMessage } from "../../../engine/state/records/run.js";
 import type { Principal } from "../access/access.js";
 import { ensureGroup } from "../admin/ensure-group.js";
 import { checkGroup, checkSubscription } from "../admin/group-settings.js";
-import { checkQueue } from "../checks.js";
+import { checkFormat, checkQueue } from "../checks.js";
 import type { ApiContext } from "../context.js";
 import { publishGroup } from "../publish.js";
 
@@ -188,10 +187,7 @@ export class OffsetApi {
   private check(principal: Principal, name: Partial<GroupName>, right: "consume" | "inspect" = "consume"): void {
     const { access, directory } = this.context;
     access.check(principal, right, name);
-    if (directory.allowsFormat(2)) return;
-    throw new GantryError("FORMAT_UNSUPPORTED", "A node of release 0.1.0 cannot serve RocketMQ's classic consumers.", {
-      hint: "Upgrade every node first.",
-    });
+    checkFormat(directory, "A consumer that commits offsets");
   }
 
   private topicFor(

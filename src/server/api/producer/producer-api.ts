@@ -25,7 +25,7 @@ import { sendVia } from "../../../cluster/routing/relay-send.js";
 import { confine, routeSend } from "../../../cluster/routing/route-send.js";
 import { requireShard, shardsOf } from "../../../cluster/routing/shard-lookup.js";
 import { ANY_TOPIC, checkWhileOpen, type Principal } from "../access/access.js";
-import { checkEnum, checkMessageId, invalidField } from "../checks.js";
+import { checkEnum, checkMessageId, invalidField, notUpgraded } from "../checks.js";
 import type { ApiContext } from "../context.js";
 import { cancelByKey } from "./cancel-by-key.js";
 import { callerOf, ownerOf, ownSequence } from "../access/ownership.js";
@@ -71,14 +71,6 @@ function timingRefusal(message: IncomingMessage, inTransaction: boolean, nowMs: 
   return aheadMs > MESSAGE_LIMITS.deliverAt.max ? overLimit(MESSAGE_LIMITS.deliverAt, aheadMs) : undefined;
 }
 
-function optionsTooEarly(): GantryError {
-  return invalidField(
-    "priority or ttl_ms",
-    "the cluster is not fully upgraded",
-    "Upgrade every node, or leave it out.",
-  );
-}
-
 /** Refuses in place the messages whose timing or options are not allowed, and returns how many are left. */
 function checkMessages({ messages, transaction }: Send, nowMs: number, allowsOptions: boolean): number {
   if (messages.length === 0) throw noMessages();
@@ -91,7 +83,7 @@ function checkMessages({ messages, transaction }: Send, nowMs: number, allowsOpt
     if (message instanceof GantryError) continue;
     const timed = message.delayMs > 0 || message.deliverAtMs > 0;
     let refusal = timed ? timingRefusal(message, transaction !== undefined, nowMs) : undefined;
-    if (message.hasDeliveryOptions && !allowsOptions) refusal = optionsTooEarly();
+    if (message.hasDeliveryOptions && !allowsOptions) refusal = notUpgraded("A priority or a time to live");
     const error = refusal ? order.refuse(message, refusal) : order.refusalOf(message);
     if (error) {
       messages[place] = error;

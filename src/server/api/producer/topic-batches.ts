@@ -13,6 +13,7 @@ import {
 import { noSuchQueue } from "../../../common/model/names.js";
 import type { TopicBatch } from "../../../common/model/shard-api.js";
 import type { Principal } from "../access/access.js";
+import { checkFormat } from "../checks.js";
 import type { ApiContext } from "../context.js";
 
 /** Each shard that a topic's messages go to takes a copy of its definition, and all must fit one append. */
@@ -36,11 +37,7 @@ export function checkStep(
   lists: readonly ScannedMessages[],
   countLimit: FieldLimit,
 ): { messages: number; bytes: number } {
-  if (!directory.allowsFormat(2)) {
-    throw new GantryError("FORMAT_UNSUPPORTED", `${what} needs a cluster that is fully upgraded.`, {
-      hint: "Run the same release of Gantry on every node.",
-    });
-  }
+  checkFormat(directory, what);
   const size = { messages: 0, bytes: 0 };
   for (const { messages } of lists) {
     size.messages += messages.length;
