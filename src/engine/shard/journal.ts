@@ -151,6 +151,15 @@ export class Journal {
     return this.waitIn(this.waiters, position);
   }
 
+  /**
+   * An id of a later epoch is made up, or this leader has been replaced and does not know it yet. So it writes a record
+   * that changes nothing. A replaced leader cannot commit that, and so never answers that the id does not exist.
+   */
+  proveLeadFor({ epoch }: { epoch: number }): void {
+    const { state } = this;
+    if (epoch > state.epoch && this.allowsFormat(2)) this.write([{ case: "historyKept", value: state.keepsHistory }]);
+  }
+
   /** Settles once everything written so far is synced here. With too much uncommitted, it waits for the commit. */
   syncedHere(): Promise<void> {
     const position = this.store.endPosition;

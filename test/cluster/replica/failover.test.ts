@@ -1,7 +1,11 @@
+import { create } from "@bufbuild/protobuf";
 import { describe, expect, it } from "vitest";
+import { TopicCalls } from "../../../gen/gantry/peer/v1/topic_calls_pb.js";
+import { Outcome } from "../../../gen/gantry/v1/transaction_pb.js";
+import type { Receipt } from "../../../src/common/model/encoding/send-results.js";
+import type { ShardApi } from "../../../src/common/model/shard-api.js";
 import { OnDeadLetter } from "../../../gen/gantry/v1/group_pb.js";
 import { Replication } from "../../../gen/gantry/v1/topic_pb.js";
-import { Outcome } from "../../../gen/gantry/v1/transaction_pb.js";
 import type { Shard } from "../../support/lone-shard.js";
 import { bodyOf, RecordingMember } from "../../support/shard-harness.js";
 import { readFrom } from "../../system/simulation/client.js";
@@ -25,6 +29,30 @@ describe("a failover", () => {
       heal();
       expect(await stage.verdict()).toEqual(["before", "at the new leader"]);
       expect(cluster.count("cut a tail")).toBeGreaterThan(0);
+    }),
+  );
+
+  it(
+    "has no replaced leader deny an id that its successor has given",
+    story(async (stage) => {
+      const { a, b, c, client, network, shard, topic } = stage;
+      await stage.send("before");
+      await stage.world.sleep(500);
+      network.isolate(a.name);
+      const leader = await stage.ledBy(b, c);
+      const id = (await stage.offer(leader, "at the new leader")) as Receipt;
+      const askAt = (machine: typeof a, id: Receipt) => {
+        const reply = create(TopicCalls.method.storeReply.input, { id });
+        const calls: ((api: ShardApi) => Promise<unknown>)[] = [
+          (api) => api.cancelDelayed(topic, id),
+          (api) => api.endTransaction(id, Outcome.COMMIT),
+          (api) => api.administer(TopicCalls.method.storeReply, { topic }, reply),
+        ];
+        return Promise.all(calls.map((call) => client.call(machine, shard, call, 500).catch(({ code }) => code)));
+      };
+      expect(await askAt(a, id)).toEqual(["TIMEOUT", "TIMEOUT", "TIMEOUT"]);
+      const unknown = ["MESSAGE_NOT_FOUND", "TRANSACTION_NOT_FOUND", "MESSAGE_NOT_FOUND"];
+      expect(await askAt(leader, { ...id, epoch: id.epoch + 1 })).toEqual(unknown);
     }),
   );
 

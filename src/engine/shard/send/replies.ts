@@ -115,6 +115,7 @@ export class Replies {
   }
 
   private async requestWith(topic: TopicState, id: SerialId): Promise<StoredMessage> {
+    this.deps.journal.proveLeadFor(id);
     const { enqueued } = await this.deps.reader.byId(id);
     const message = enqueued?.topicId === topic.id ? enqueued.message : undefined;
     if (message && requestFieldsOf(message).replyByMs > 0) return message;

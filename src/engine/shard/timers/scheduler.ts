@@ -99,6 +99,7 @@ export class TimerScheduler {
   async cancel(topic: TopicState, id: MessageId): Promise<boolean> {
     const { state, journal, reader, clock } = this.deps;
     return this.turns.run(async (): Promise<boolean> => {
+      journal.proveLeadFor(id);
       const { enqueued, events } = await reader.byId(id);
       if (enqueued?.topicId === topic.id) return false;
       if (events.some((event) => event.case === "delayCancelled" && event.value.topicId === topic.id)) return true;

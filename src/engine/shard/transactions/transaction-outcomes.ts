@@ -192,11 +192,12 @@ export function answerUnknown(
 }
 
 async function repeatOutcome(
-  { state, reader }: Deps,
+  { state, journal, reader }: Deps,
   id: MessageId,
   outcome: Outcome,
   caller: Caller | undefined,
 ): Promise<EndTransactionResponse> {
+  journal.proveLeadFor(id);
   const steps = (await reader.byId(id)).events.flatMap((event) =>
     event.case === "transactionStep" ? [event.value] : [],
   );
