@@ -358,6 +358,19 @@ describe("prepareAll", () => {
     expect(await bodies(client, orders)).toHaveLength(1000);
   });
 
+  it("commits the right messages when more are prepared than the broker keeps in memory", async () => {
+    const [first, second] = (await newTopics(2)) as [string, string];
+    const large = range(20).map((number) => String.fromCharCode(97 + number).repeat(480_000));
+    const transactions = [];
+    for (const body of large) {
+      const messages = [first, second].map((topic) => ({ topic, queue: 0, body: topic === first ? body[0] : body }));
+      transactions.push(await checkout.prepareAll(messages));
+    }
+    for (const transaction of transactions) await transaction.commit();
+    expect((await bodies(client, first)).join("")).toBe("abcdefghijklmnopqrst");
+    expect((await bodies(client, second)).map((body) => large.indexOf(body))).toEqual(range(20));
+  });
+
   it("commits the rest when one of the other topics has been deleted", async () => {
     const [orders, timeouts] = (await newTopics(2)) as [string, string];
     const transaction = await checkout.prepareAll(orderOf(orders, timeouts));

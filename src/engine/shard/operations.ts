@@ -101,13 +101,15 @@ export function startOperations(
     checkBacks.clockSteppedBack();
     return bringRetriesForward(withMembers, byMs);
   });
+  const replies = new Replies({ ...basics, space, holders });
   const listener: SendListener = {
     delayed: scheduler.added.bind(scheduler),
     hasDueTimers: scheduler.isBehind.bind(scheduler),
-    prepared(id, message): void {
-      recentHalves.add(id, message);
+    prepared(id, message, others): void {
+      recentHalves.add(id, message, others);
       checkBacks.prepared(id);
     },
+    requested: replies.requested.bind(replies),
   };
   const forSends = { ...basics, definitions, space, serials, holders, listener };
   const sender = new Sender({ ...forSends, expiryClock: clockWatch.expiryClock });
@@ -115,7 +117,6 @@ export function startOperations(
   const relay = new OutboxRelay({ ...basics, sendTo, hold: outboxHold });
   const emitter = new Emitter({ ...forSends, relay });
   const forEmits = { ...forSends, memberships, emitter, relay };
-  const replies = new Replies({ ...basics, space, holders });
   const forAdmin = { ...withMembers, space, holders, sender, relay, scheduler, replies };
   const runOffsetCall = startOffsetCalls({ ...withMembers, store, deadLettering });
   const forOutcomes = pacedForOutcomes({ ...basics, space, recentHalves, emitter });

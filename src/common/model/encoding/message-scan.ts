@@ -57,6 +57,8 @@ export interface IncomingMessage {
   readonly deliverAtMs: number;
   /** It has a priority or a time to live. */
   readonly hasDeliveryOptions: boolean;
+  /** Its sender waits for a reply. */
+  readonly isRequest: boolean;
   /** The queue that the sender or the router chose, or -1 to let the shard spread it. */
   queue: number;
 }
@@ -127,6 +129,7 @@ export function scanMessage(bytes: Buffer, start: number, end: number): Incoming
   let queue = -1;
   let priority = 0;
   let ttlMs = 0;
+  let isRequest = false;
   reader.reset(bytes, start, end);
   while (reader.at < end) {
     const tag = reader.varint();
@@ -163,7 +166,9 @@ export function scanMessage(bytes: Buffer, start: number, end: number): Incoming
       checkPriority((priority = reader.varint()));
     } else if (tag === MESSAGE_TAGS.ttlMs) {
       checkLimit(MESSAGE_LIMITS.ttl, (ttlMs = reader.varint()));
-    } else if (tag === MESSAGE_TAGS.replyByMs || tag === MESSAGE_TAGS.requester) {
+    } else if (tag === MESSAGE_TAGS.replyByMs) {
+      isRequest = reader.varint() > 0;
+    } else if (tag === MESSAGE_TAGS.requester) {
       reader.varint();
     } else {
       return scanRewritten(bytes, start, end);
@@ -191,6 +196,7 @@ export function scanMessage(bytes: Buffer, start: number, end: number): Incoming
     delayMs,
     deliverAtMs,
     hasDeliveryOptions,
+    isRequest,
     queue,
   };
 }

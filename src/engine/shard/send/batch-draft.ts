@@ -28,7 +28,8 @@ const SPREAD_QUEUES_MAX = 8;
 export interface SendListener {
   delayed(first: Due): void;
   hasDueTimers(topic: TopicState, wallMs: number): boolean;
-  prepared(id: SerialId, message: Held["message"]): void;
+  prepared(id: SerialId, message: Held["message"], others: SendBatch["others"]): void;
+  requested(topic: TopicState, receipt: Receipt, message: IncomingMessage): void;
 }
 
 export type DraftDeps = Needs<"state" | "journal" | "clock"> & {
@@ -71,6 +72,7 @@ export class BatchDraft {
   private readonly held: HeldSend[] = [];
   /** The held messages that have their ids. */
   private readonly kept: (Held & { readonly dueAtMs: number })[] = [];
+  private readonly requests: { topic: TopicState; receipt: Receipt; message: IncomingMessage }[] = [];
   private firstTimers: readonly Due[] = [];
 
   constructor(
@@ -110,7 +112,9 @@ export class BatchDraft {
   /** Call it once the records are written. */
   written(): void {
     const { listener } = this.deps;
-    if (this.batch.transaction) for (const { id, message } of this.kept) listener.prepared(id, message);
+    if (this.batch.transaction)
+      for (const { id, message } of this.kept) listener.prepared(id, message, this.batch.others);
+    for (const { topic, receipt, message } of this.requests) listener.requested(topic, receipt, message);
     for (const first of this.firstTimers) listener.delayed(first);
   }
 
@@ -189,6 +193,7 @@ export class BatchDraft {
         const hasKeys = message.hasLookupKeys || message.orderKeyEnd > message.orderKeyStart;
         receipt.offset = enqueuing.add(topic, queue, message, receipt, hasKeys);
         outcomes[index] = receipt;
+        if (message.isRequest) this.requests.push({ topic, receipt, message });
       }
     }
   }

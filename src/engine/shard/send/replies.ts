@@ -6,7 +6,8 @@ import { create } from "@bufbuild/protobuf";
 import type { AwaitReplyRequest, StoreReplyRequest } from "../../../../gen/gantry/peer/v1/topic_calls_pb.js";
 import { type ReplyStored, ReplyStoredSchema } from "../../../../gen/gantry/store/v1/records_pb.js";
 import type { ReceivedMessage } from "../../../../gen/gantry/v1/message_pb.js";
-import { scanMessage } from "../../../common/model/encoding/message-scan.js";
+import { type IncomingMessage, scanMessage } from "../../../common/model/encoding/message-scan.js";
+import type { Receipt } from "../../../common/model/encoding/send-results.js";
 import { asBuffer } from "../../../common/model/encoding/wire.js";
 import { GantryError, quote } from "../../../common/model/errors.js";
 import { formatMessageId } from "../../../common/model/ids.js";
@@ -14,7 +15,6 @@ import { LIMITS } from "../../../common/model/limits.js";
 import type { Space } from "../../log/log-store.js";
 import { requestFieldsOf } from "../../state/records/message-fields.js";
 import { decodeEvent, heldMessage } from "../../state/records/records.js";
-import type { StoredMessage } from "../../state/records/run.js";
 import { terms } from "../../state/records/terms.js";
 import type { TopicState } from "../../state/topics.js";
 import type { SerialId } from "../../state/transactions.js";
@@ -26,6 +26,17 @@ import { KeyedTurns } from "../turns.js";
 /** A requester's last call may come this long after its time, by another broker's clock. */
 const KEEP_MARGIN_MS = 60_000;
 
+/** Past this many unanswered requests, the oldest is forgotten, and is read from the log if it is needed. */
+const REMEMBERED_REQUESTS_MAX = 10_000;
+
+/** What a reply needs to know of its request. */
+interface RequestFacts {
+  readonly queue: number;
+  readonly offset: number;
+  readonly replyByMs: number;
+  readonly requester: number;
+}
+
 type Waiter = (outcome: ReplyStored | GantryError | undefined) => void;
 
 function keyOf(topic: TopicState, { epoch, serial }: SerialId): string {
@@ -35,6 +46,8 @@ function keyOf(topic: TopicState, { epoch, serial }: SerialId): string {
 export class Replies {
   /** The nodes that took the calls bound them. */
   private readonly waiters: Map<string, Set<Waiter>> = new Map();
+  /** Requests that this leader has stored and that have no reply yet, oldest first. These need no read of the log. */
+  private readonly unanswered: Map<string, RequestFacts> = new Map();
   /** Storing a reply reads first and decides after. */
   private readonly turns: KeyedTurns = new KeyedTurns();
 
@@ -45,18 +58,28 @@ export class Replies {
     },
   ) {}
 
+  /** Call it in the tick in which a request is written. */
+  requested(topic: TopicState, receipt: Receipt, message: IncomingMessage): void {
+    const { unanswered } = this;
+    unanswered.set(keyOf(topic, receipt), {
+      queue: receipt.queue,
+      offset: receipt.offset,
+      ...requestFieldsOf(message),
+    });
+    if (unanswered.size > REMEMBERED_REQUESTS_MAX) unanswered.delete(unanswered.keys().next().value!);
+  }
+
   /** Returns false if the request had a reply already. */
   async store(topic: TopicState, { id, message: bytes }: StoreReplyRequest): Promise<boolean> {
     const { journal, clock, space, holders, logger, counters } = this.deps;
     const message = scanMessage(asBuffer(bytes), 0, bytes.length);
     const key = keyOf(topic, id!);
     const storeFirst = async (): Promise<boolean> => {
-      if (await this.replyTo(topic, id!)) return false;
-      const request = await this.requestWith(topic, id!);
+      const remembered = this.remembered(key);
+      if (!remembered && (await this.replyTo(topic, id!))) return false;
+      const { queue, offset, replyByMs, requester } = remembered ?? (await this.readRequest(topic, id!));
       if (space.spaceShortage) throw holders.conceal(space.spaceShortage, logger);
-      const { replyByMs, requester } = requestFieldsOf(request);
       const storedAtMs = Math.floor(clock.wallMs());
-      const { queue, offset } = request;
       const held = {
         topicId: topic.id,
         queue,
@@ -66,6 +89,7 @@ export class Replies {
       };
       const keepUntilMs = Math.min(replyByMs, storedAtMs + LIMITS.requestTimeoutMs) + KEEP_MARGIN_MS;
       const reply = create(ReplyStoredSchema, { held, offset, requester, keepUntilMs });
+      this.unanswered.delete(key);
       journal.write([{ case: "reply", value: reply }]);
       counters.ofTopic(topic).replies++;
       for (const wake of this.waiters.get(key) ?? []) wake(reply);
@@ -89,8 +113,9 @@ export class Replies {
     this.waiters.set(key, waiters.add(wake));
     counts.waitingRequests++;
     try {
-      const stored = await this.replyTo(topic, id);
-      const { requester } = stored ?? requestFieldsOf(await this.requestWith(topic, id));
+      const remembered = this.remembered(key);
+      const stored = remembered ? undefined : await this.replyTo(topic, id);
+      const { requester } = remembered ?? stored ?? (await this.readRequest(topic, id));
       if (requester !== call.requester) throw this.othersRequest(id);
       const reply = stored ?? (await woken);
       if (reply instanceof GantryError) throw reply;
@@ -104,6 +129,12 @@ export class Replies {
     }
   }
 
+  /** A request that is past its time is left to the log, from which retention may have removed it. */
+  private remembered(key: string): RequestFacts | undefined {
+    const request = this.unanswered.get(key);
+    return request && request.replyByMs > this.deps.clock.wallMs() ? request : undefined;
+  }
+
   private async replyTo(topic: TopicState, { epoch, serial }: SerialId): Promise<ReplyStored | undefined> {
     const search = { term: terms.reply(topic.id, epoch), from: { major: serial, minor: 0 }, throughMajor: serial };
     const [hit] = await this.deps.reader.search({ ...search, limit: 1 });
@@ -114,12 +145,13 @@ export class Replies {
     return undefined;
   }
 
-  private async requestWith(topic: TopicState, id: SerialId): Promise<StoredMessage> {
+  private async readRequest(topic: TopicState, id: SerialId): Promise<RequestFacts> {
     this.deps.journal.proveLeadFor(id);
     const { enqueued } = await this.deps.reader.byId(id);
     const message = enqueued?.topicId === topic.id ? enqueued.message : undefined;
-    if (message && requestFieldsOf(message).replyByMs > 0) return message;
     if (message) {
+      const fields = requestFieldsOf(message);
+      if (fields.replyByMs > 0) return { queue: message.queue, offset: message.offset, ...fields };
       throw new GantryError("INVALID_ARGUMENT", `Message ${this.nameOf(id)} was not sent as a request.`, {
         hint: "Only a message that has reply_by_ms takes a reply. Give a request an idempotency key of its own.",
       });

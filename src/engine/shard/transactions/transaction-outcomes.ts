@@ -4,6 +4,7 @@
  * that carries the others, and its commit emits them in that append too.
  */
 import { create } from "@bufbuild/protobuf";
+import type { TopicBatch as PackedBatch } from "../../../../gen/gantry/store/v1/records_pb.js";
 import {
   type ListTransactionsRequest,
   type ListTransactionsResponse,
@@ -95,9 +96,13 @@ function commitOne({ journal, space }: Deps, topic: TopicState, message: StoredM
   return { offset, write: (records) => journal.write([...enqueuing.records(), ...records]) };
 }
 
-function commitSeveral({ emitter, space }: Deps, topic: TopicState, message: StoredMessage, found: IdHits): Commit {
+function commitSeveral(
+  { emitter, space }: Deps,
+  topic: TopicState,
+  message: StoredMessage,
+  packed: readonly PackedBatch[],
+): Commit {
   const { bytes, start, end, epoch, serial } = message;
-  const packed = othersIn(found);
   checkSpace(
     space,
     packed.reduce((sum, { messages }) => sum + messages.length, end - start),
@@ -117,8 +122,7 @@ export async function endTransaction(
 ): Promise<EndTransactionResponse> {
   const { state, journal, reader, clock, logger } = deps;
   let undecided = state.transactions.get(id);
-  const mayBeRecent = undecided?.plan.messages === 0 && !journal.isCongested;
-  const recent = mayBeRecent ? deps.recentHalves.get(undecided!) : undefined;
+  const recent = undecided && !journal.isCongested ? deps.recentHalves.get(undecided) : undefined;
   const found = undecided && !recent ? await reader.byId(id) : undefined;
   // Another outcome may have won during the read.
   if (found) undecided = state.transactions.get(id);
@@ -130,7 +134,7 @@ export async function endTransaction(
   // If the message is stored although the transaction is undecided, its commit record is damaged. The commit stands.
   const enqueued = found?.enqueued?.message;
   const isStored = enqueued !== undefined || found?.events.some((event) => event.case === "delayed");
-  const message = recent ?? enqueued ?? halfIn(found!);
+  const message = recent?.message ?? enqueued ?? halfIn(found!);
   let commit: Commit | undefined;
   if (outcome === Outcome.COMMIT && !isStored) {
     if (!message) {
@@ -138,7 +142,8 @@ export async function endTransaction(
         hint: "Roll the transaction back, and send the message again.",
       });
     }
-    commit = plan.messages > 0 ? commitSeveral(deps, topic, message, found!) : commitOne(deps, topic, message, timeMs);
+    const others = recent?.others ?? othersIn(found!);
+    commit = plan.messages > 0 ? commitSeveral(deps, topic, message, others) : commitOne(deps, topic, message, timeMs);
   }
   const offset = commit?.offset ?? enqueued?.offset ?? (isStored ? -1 : 0);
   const step = {
