@@ -1,9 +1,12 @@
 import { fromBinary } from "@bufbuild/protobuf";
 import { BinaryReader } from "@bufbuild/protobuf/wire";
-import { expect, it } from "vitest";
+import { expect, it, onTestFinished, vi } from "vitest";
 import type { SettlementResult } from "../../../gen/gantry/v1/consumer_pb.js";
 import { Order } from "../../../gen/gantry/v1/group_pb.js";
 import { MessageSchema } from "../../../gen/gantry/v1/message_pb.js";
+import { Backoff } from "../../../src/client/connection/retry.js";
+import { SharedSettleStream } from "../../../src/client/consumer/settling/settle-stream.js";
+import { openChannel } from "../../../src/common/rpc/client/channel.js";
 import { group, start, topic } from "./harness.js";
 
 it("a pull that asks for runs gets the bodies, ids and offsets that were sent, with leases that settle them", async () => {
@@ -56,6 +59,25 @@ it("Settle serves several groups in the order sent, goes on after a refusal, and
   const summary = ({ error, stale }: SettlementResult) => error?.code ?? stale.map(({ first }) => first).join();
   expect(results.map(summary)).toEqual(["", "", "INVALID_ARGUMENT", "INVALID_ARGUMENT", a.lease, "", ""]);
   expect([await count("inFlight"), await count("retrying"), await count("dead", "other")]).toEqual([0, 1, 1]);
+});
+
+it("in the SDK, a refused settlement holds up the later ones of its sender, and no others", async () => {
+  const { server, consumer, fill, count } = await start();
+  await fill(1, 2);
+  const [a, b] = await consumer.pull({ topic, group, maxMessages: 2 }).take(2);
+  const delay = vi.spyOn(Backoff.prototype, "nextDelayMs").mockReturnValue(3_600_000);
+  const channel = openChannel(server.address);
+  const [refused, other] = [{ refused: vi.fn() }, { refused: vi.fn() }];
+  const stream = SharedSettleStream.join(channel, refused);
+  SharedSettleStream.join(channel, other);
+  onTestFinished(() => (stream.leave(refused), stream.leave(other), channel.close(), delay.mockRestore()));
+  const ack = (first: string) => ({ case: "ack" as const, value: { ranges: [{ first, count: 1 }] } });
+
+  void stream.submit(refused, ack("nonsense"));
+  await expect.poll(() => refused.refused.mock.calls).toHaveLength(1);
+  void stream.submit(refused, ack(a.lease));
+  expect((await stream.submit(other, ack(b.lease))).stale).toEqual([]);
+  expect(await count("inFlight")).toBe(1);
 });
 
 it.each([

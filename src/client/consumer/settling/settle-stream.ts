@@ -1,6 +1,7 @@
 /**
  * One Settle stream to a broker, shared by all of a client's consumers there. Settlements that are made in one turn of
- * the event loop share a frame. Each is sent again, in order, until it is answered or its sender leaves.
+ * the event loop share a frame. Each is sent again, in order, until it is answered or its sender leaves. When
+ * the broker refuses one settlement, only its sender pauses, so a shard without a leader holds up no other shard.
  */
 import type { MessageInitShape } from "@bufbuild/protobuf";
 import {
@@ -56,6 +57,12 @@ export interface SettlementSender {
   refused(error: GantryError): void;
 }
 
+interface SenderState {
+  readonly backoff: Backoff;
+  /** The broker refused one of its settlements. It sends nothing until its backoff has passed. */
+  isPaused: boolean;
+}
+
 interface Pending {
   readonly id: number;
   readonly sender: SettlementSender;
@@ -80,7 +87,7 @@ function encodeUnary(pending: Pending): Buffer {
 
 export class SharedSettleStream {
   private static readonly byChannel: WeakMap<Channel, SharedSettleStream> = new WeakMap();
-  private readonly senders: Set<SettlementSender> = new Set();
+  private readonly senders: Map<SettlementSender, SenderState> = new Map();
   /** In the order submitted. */
   private readonly pending: Map<number, Pending> = new Map();
   private readonly backoff: Backoff = new Backoff();
@@ -99,7 +106,7 @@ export class SharedSettleStream {
   static join(channel: Channel, sender: SettlementSender): SharedSettleStream {
     const stream = SharedSettleStream.byChannel.get(channel) ?? new SharedSettleStream(channel);
     SharedSettleStream.byChannel.set(channel, stream);
-    stream.senders.add(sender);
+    stream.senders.set(sender, { backoff: new Backoff(), isPaused: false });
     return stream;
   }
 
@@ -140,8 +147,13 @@ export class SharedSettleStream {
 
   private flush(): void {
     if (this.isWaiting || this.unsent.length === 0) return;
-    const batch = this.unsent.filter(({ id }) => this.pending.has(id));
-    this.unsent = [];
+    const batch: Pending[] = [];
+    const paused: Pending[] = [];
+    for (const pending of this.unsent) {
+      if (this.pending.has(pending.id)) (this.senders.get(pending.sender)!.isPaused ? paused : batch).push(pending);
+    }
+    this.unsent = paused;
+    if (batch.length === 0) return;
     if (performance.now() < this.unaryUntilMs) return void this.sendUnary(batch);
     try {
       this.send(batch);
@@ -208,7 +220,7 @@ export class SharedSettleStream {
       decode(SettleResponseSchema, bytes).results;
     for (const { id, stale, refused, error } of results) {
       const pending = this.pending.get(Number(id));
-      if (pending && error) this.retry([pending], errorFromProto(error), false);
+      if (pending && error) this.retryRefused(pending, errorFromProto(error));
       else if (pending) this.succeed(pending, stale, refused);
     }
     if (this.pending.size === 0 && this.call && this.call.sentBytes >= STREAM_BYTES) this.detach()?.end();
@@ -224,13 +236,29 @@ export class SharedSettleStream {
     this.retry(all, error, hasAnswered || isUnknownCall);
   }
 
-  private retry(failed: readonly Pending[], error: GantryError, isExcused: boolean): void {
+  private requeue(failed: readonly Pending[], error: GantryError, isExcused: boolean): void {
     for (const pending of failed) {
       pending.outcomeUnknown ||= pending.isSent && error.outcomeUnknown;
       pending.isSent = false;
       this.unsent.push(pending);
     }
     if (!isExcused && !isTransient(error) && !error.retryable) for (const { sender } of failed) sender.refused(error);
+  }
+
+  private retryRefused(pending: Pending, error: GantryError): void {
+    const state = this.senders.get(pending.sender)!;
+    this.requeue([pending], error, false);
+    if (state.isPaused) return;
+    state.isPaused = true;
+    setTimeout((): void => {
+      state.isPaused = false;
+      this.flushInOrder();
+    }, state.backoff.nextDelayMs()).unref();
+  }
+
+  /** The call itself has failed, so every sender waits. */
+  private retry(failed: readonly Pending[], error: GantryError, isExcused: boolean): void {
+    this.requeue(failed, error, isExcused);
     if (failed.length === 0 || this.isWaiting) return;
     this.isWaiting = true;
     setTimeout((): void => this.resume(), this.backoff.nextDelayMs()).unref();
@@ -238,6 +266,10 @@ export class SharedSettleStream {
 
   private resume(): void {
     this.isWaiting = false;
+    this.flushInOrder();
+  }
+
+  private flushInOrder(): void {
     this.unsent.sort((a, b) => a.id - b.id);
     this.flush();
   }
@@ -265,6 +297,7 @@ export class SharedSettleStream {
 
   private succeed(pending: Pending, stale: readonly LeaseRange[], refused?: Answer["refused"]): void {
     this.backoff.resetDelay();
+    this.senders.get(pending.sender)?.backoff.resetDelay();
     this.finish(pending, stale, refused);
   }
 
