@@ -159,3 +159,12 @@ describeWith(["openssl"], "with TLS", () => {
     expect(await post("Admin/ListTopics", {}, noToken, { ...where, ...alice.tls })).toMatchObject({ status: 200 });
   });
 });
+
+it("requests that wait for replies hold up no other call", async () => {
+  await clients.root.admin.createTopic({ name: "quotes", queues: 1 });
+  const requests = Array.from({ length: 65 }, () => post("Producer/Request", { topic: "quotes", message: {} }));
+  expect(await Promise.race(requests)).toMatchObject({ status: 429 });
+  expect(await post("Consumer/Ack", {})).toMatchObject({ status: 200 });
+  await clients.root.admin.deleteTopic("quotes");
+  await Promise.all(requests);
+});

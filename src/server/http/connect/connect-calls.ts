@@ -33,8 +33,10 @@ interface Call extends Endpoint {
   readonly caller: CallInfo;
 }
 
-/** Each is counted by itself, so that no number of streams or sends holds up an acknowledgement. */
-type Kind = "streams" | "sends" | "other calls";
+/** Each kind has a limit of its own, so that no number of calls that wait can hold up an acknowledgement. */
+type Kind = "streams" | "sends" | "requests" | "other calls";
+
+const UNARY_KINDS: Partial<Record<string, Kind>> = { Send: "sends", PrepareAll: "sends", Request: "requests" };
 
 const OPEN_CALLS_MAX = 64;
 const PIPELINED_CALLS_MAX = 16;
@@ -60,7 +62,7 @@ async function write({ format, response }: Call, { status, header, body }: Unive
 export class ConnectCalls {
   private readonly protocols: ProtocolHandlers = new ProtocolHandlers();
   private readonly reader: RequestReader = new RequestReader();
-  private readonly open: Record<Kind, number> = { streams: 0, sends: 0, "other calls": 0 };
+  private readonly open: Record<Kind, number> = { streams: 0, sends: 0, requests: 0, "other calls": 0 };
   /** How many of a connection's calls wait for their turn. */
   private readonly pipelined: WeakMap<Socket, number> = new WeakMap();
 
@@ -79,7 +81,7 @@ export class ConnectCalls {
         await this.protocols.handle(method, format, request, (context) => this.responses(call, context)),
       );
     }
-    // Connect's unary response is the message alone. connect-es's handler would add only its cost, which is half again.
+    // Connect's unary response is the message alone. Going through connect-es would make the call cost 50% more.
     const encoded = await this.unary(call);
     response.setHeader("content-type", format.binary ? "application/proto" : "application/json");
     response.end(format.binary ? encoded : `${binaryToJson(method.output, encoded)}\n`);
@@ -106,7 +108,7 @@ export class ConnectCalls {
   private async unary(call: Call): Promise<Buffer> {
     const { method, response, caller } = call;
     const encoded = await this.receive(call);
-    this.admit(method.name === "Send" ? "sends" : "other calls", response);
+    this.admit(UNARY_KINDS[method.name] ?? "other calls", response);
     const handler = call.handler as UnaryHandler | RawUnaryHandler;
     if ("raw" in handler) return handler.raw(encoded, caller);
     return encode(method.output, await handler(decodeRequest(method.input, encoded), caller));
