@@ -7,6 +7,7 @@ import {
   Consumer,
   type PullRequest,
   type ReadRequest,
+  type ReplyRequest,
 } from "../../../gen/gantry/v1/consumer_pb.js";
 import { NameServer } from "../../../gen/gantry/v1/name_server_pb.js";
 import {
@@ -19,7 +20,7 @@ import type { Principal } from "../api/access/access.js";
 import type { Operation, Operations } from "../api/access/authorize.js";
 import type { Api } from "../api/api.js";
 import { mayShareBatch, SendBatcher } from "../api/producer/send-batcher.js";
-import { costOf, SendBudget, StreamBudget } from "../api/producer/send-budget.js";
+import { SendBudget, StreamBudget } from "../api/producer/send-budget.js";
 import type { Clock } from "../../common/util/clock.js";
 import { GantryError } from "../../common/model/errors.js";
 import { LIMITS } from "../../common/model/limits.js";
@@ -37,6 +38,7 @@ import { SettleStream } from "./settle-stream.js";
 import type { Settled } from "../api/consumer/lease-spans.js";
 import type { ResponseBacklog } from "../../common/rpc/server/response-backlog.js";
 import { GrpcResponseStream } from "./grpc-response-stream.js";
+import type { ScannedMessages } from "../api/producer/topic-batches.js";
 import { admitSend } from "../api/producer/send-admission.js";
 
 export interface FrontOptions {
@@ -49,10 +51,14 @@ export interface FrontOptions {
   identify(call: CallInfo): Principal;
 }
 
-/** A batch with no receipt fails as a whole. An unknown outcome goes first: a refusal would say "nothing stored". */
+/** Fails the call if no message has a receipt. Prefers an unknown outcome, since a refusal means "nothing stored". */
 function failIfNoneStored(outcomes: readonly SendOutcome[]): void {
   if (!outcomes.every((outcome: SendOutcome): outcome is GantryError => outcome instanceof GantryError)) return;
   throw outcomes.find((error: GantryError): boolean => error.outcomeUnknown) ?? outcomes[0];
+}
+
+function countMessages(lists: readonly ScannedMessages[]): number {
+  return lists.reduce((sum, { messages }) => sum + messages.length, 0);
 }
 
 /** A handler for each unary method, which runs the operation of the same name for the caller. */
@@ -70,7 +76,10 @@ function unaryHandlers<Service extends DescService>(
   return Object.fromEntries(handlers) as Handlers<Service>;
 }
 
-/** Runs one stream's settlements. Those behind one that has to wait take their turns after it. Only renewals pass it. */
+/**
+ * Begins one stream's settlements in order. If one must wait for its quota or for a new topic, the later ones wait too.
+ * Only extensions go ahead, so that no lease runs out meanwhile.
+ */
 function settlerFor(
   { consumer, emits }: Api,
   principal: Principal,
@@ -81,7 +90,7 @@ function settlerFor(
     const begun = turns.run((): Begun | Promise<Begun> =>
       "action" in settlement
         ? { answer: consumer.settleOne(principal, settlement) }
-        : emits.begin(principal, scanAckAndSend(settlement.encoded), true),
+        : emits.beginStreamed(principal, scanAckAndSend(settlement.encoded)),
     );
     return begun instanceof Promise ? begun.then(({ answer }) => answer) : begun.answer;
   };
@@ -101,11 +110,22 @@ export function publicServices({ api, clock, logger, backlog, identify }: FrontO
     (request: Request, info: CallInfo): Response =>
       operation.call(owner, identify(info), request);
 
+  /** Runs `store` under the caller's quota and the memory budget of unary sends. */
+  const admit = <Result>(
+    principal: Principal,
+    info: CallInfo,
+    messages: number,
+    bytes: number,
+    store: () => Promise<Result>,
+  ): Promise<Result> => {
+    const demand = { principal, client: info.getPeer(), messages, bytes, patienceMs: LIMITS.quotaWaitMs };
+    return admitSend(api.quotas, budget, demand, store);
+  };
+
   const send = async (request: Buffer, info: CallInfo): Promise<Buffer> => {
     const principal = identify(info);
     const scanned = scanSend(request);
-    const demand = { messages: scanned.messages.length, bytes: request.length, patienceMs: LIMITS.quotaWaitMs };
-    const outcomes = await admitSend(api.quotas, budget, { principal, client: info.getPeer(), ...demand }, () =>
+    const outcomes = await admit(principal, info, scanned.messages.length, request.length, () =>
       mayShareBatch(scanned)
         ? batcher.send(principal, scanned.topic, scanned.messages)
         : producer.send(principal, scanned),
@@ -117,9 +137,7 @@ export function publicServices({ api, clock, logger, backlog, identify }: FrontO
   const prepareAll = async (request: Buffer, info: CallInfo): Promise<Buffer> => {
     const principal = identify(info);
     const scanned = scanPrepareAll(request);
-    const messages = scanned.topics.reduce((sum, list) => sum + list.messages.length, 0);
-    const demand = { messages, bytes: request.length, patienceMs: LIMITS.quotaWaitMs };
-    const prepared = await admitSend(api.quotas, budget, { principal, client: info.getPeer(), ...demand }, () =>
+    const prepared = await admit(principal, info, countMessages(scanned.topics), request.length, () =>
       producer.prepareAll(principal, scanned),
     );
     return encode(PrepareAllResponseSchema, prepared);
@@ -128,8 +146,7 @@ export function publicServices({ api, clock, logger, backlog, identify }: FrontO
   const ackAndSend = async (request: Buffer, info: CallInfo): Promise<Buffer> => {
     const principal = identify(info);
     const scanned = scanAckAndSend(request);
-    const messages = scanned.emissions.reduce((sum, list) => sum + list.messages.length, 0);
-    const settled = await budget.holding(info.getPeer(), costOf(request.length, messages), () =>
+    const settled = await admit(principal, info, countMessages(scanned.emissions), request.length, () =>
       api.emits.ackAndSend(principal, scanned),
     );
     return encode(AckAndSendResponseSchema, settled);
@@ -137,11 +154,15 @@ export function publicServices({ api, clock, logger, backlog, identify }: FrontO
 
   const request = (asked: RequestRequest, info: CallInfo): ReturnType<typeof requests.request> => {
     const principal = identify(info);
-    const demand = { principal, client: info.getPeer(), messages: 1, patienceMs: LIMITS.quotaWaitMs };
     return requests.request(principal, asked, {
-      admit: (bytes, store) => admitSend(api.quotas, budget, { ...demand, bytes }, store),
+      admit: (bytes, store) => admit(principal, info, 1, bytes, store),
       hasGone: (): boolean => info.cancelled === true,
     });
+  };
+
+  const reply = (answer: ReplyRequest, info: CallInfo): ReturnType<typeof requests.reply> => {
+    const principal = identify(info);
+    return requests.reply(principal, answer, (bytes, store) => admit(principal, info, 1, bytes, store));
   };
 
   const deliveries = (stream: ServerStream): GrpcResponseStream => {
@@ -174,7 +195,7 @@ export function publicServices({ api, clock, logger, backlog, identify }: FrontO
       defer: call(consumer, consumer.defer),
       extend: call(consumer, consumer.extend),
       release: call(consumer, consumer.release),
-      reply: call(requests, requests.reply),
+      reply,
       settle(stream: DuplexStream): void {
         const principal = identify(stream);
         consumer.checkMaySettle(principal);

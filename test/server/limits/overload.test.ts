@@ -1,9 +1,11 @@
 import { describe, expect, it, onTestFinished, vi } from "vitest";
 import { create } from "@bufbuild/protobuf";
 import { QuotaSchema } from "../../../gen/gantry/v1/access_pb.js";
+import { Consumer } from "../../../gen/gantry/v1/consumer_pb.js";
 import { Producer } from "../../../gen/gantry/v1/producer_pb.js";
 import { Outcome } from "../../../gen/gantry/v1/transaction_pb.js";
 import { Quotas } from "../../../src/server/api/producer/quotas.js";
+import { SendBudget } from "../../../src/server/api/producer/send-budget.js";
 import { AdjustableClock } from "../../../src/common/util/adjustable-clock.js";
 import { systemClock } from "../../../src/common/util/clock.js";
 import { LIMITS } from "../../../src/common/model/limits.js";
@@ -56,12 +58,18 @@ describe("with one shard's disk held", () => {
   });
 
   it("a greedy client's unary sends are refused by name, and another's are not", async () => {
-    const { node, release, heavy, producer } = await overload();
-    const greedy = connectTo(node.address).producer;
+    const { node, release, heavy, producer, consumer } = await overload();
+    const client = connectTo(node.address);
+    const greedy = client.producer;
     const sends = Array.from({ length: 66 }, () => greedy.send(heavy).catch((error) => error));
     expect(await Promise.race(sends)).toMatchObject({ code: "BROKER_BUSY", outcomeUnknown: false });
     expect((await Promise.race(sends)).message).toMatch(/sends waiting for the disk/);
-    await producer.send({ topic, messages: [{ queue: 1, body: Buffer.alloc(MIB) }] });
+    const busy = { code: "BROKER_BUSY", message: expect.stringMatching(/sends waiting for the disk/) };
+    const { results } = await producer.send({ topic, messages: [{ queue: 1, body: Buffer.alloc(MIB) }] });
+    const leases = leasesOf(await consumer.pull({ topic, group, shards: [1] }).take(1));
+    await expect(client.consumer.ackAndSend({ leases, emissions: [heavy] })).rejects.toMatchObject(busy);
+    const reply = { topic, id: results[0].id, message: heavy.messages[0] };
+    await expect(client.consumer.reply(reply)).rejects.toMatchObject(busy);
     release();
     expect((await Promise.all(sends)).filter(({ results }) => results)).toHaveLength(64);
   });
@@ -205,6 +213,34 @@ describe("quotas", () => {
       await clock.advance(200);
       expect([await waiting, await stored()]).toEqual(["OK", before + 52]);
     }
+  });
+
+  it("count replies, and an AckAndSend that waits for one holds no shared memory", async () => {
+    const clusterKey = await writeClusterKey(await temporaryDirectory());
+    const clock = new ManualClock();
+    const { node } = await startSimulated(undefined, { clusterKey, transportClock: clock });
+    const clients = new Clients(node.address);
+    await clients.root.admin.createTopic({ name: topic, queues: 1 });
+    const { token } = await clients.principal("shop", { right: "admin", topic });
+    const channel = openChannel(node.address, { token });
+    const [pace, take] = [vi.spyOn(Quotas.prototype, "pace"), vi.spyOn(SendBudget.prototype, "take")];
+    onTestFinished(() => (channel.close(), pace.mockRestore(), take.mockRestore(), clients.close()));
+    const { id } = await channel.unary(Producer.method.request, { topic, message: {}, waitMs: 0n });
+    await clients.root.access.setQuota({ name: "shop", bytesPerSecond: 1000 });
+
+    const reply = () => channel.unary(Consumer.method.reply, { topic, id, message: { body: Buffer.alloc(5000) } });
+    await reply();
+    await expect(reply()).rejects.toThrow(/over its quota of 1,000 bytes a second/);
+
+    await clock.jump(3000);
+    pace.mockClear();
+    take.mockClear();
+    const waiting = channel.unary(Consumer.method.ackAndSend, {});
+    await expect.poll(() => pace.mock.calls).toHaveLength(1);
+    expect(take).not.toHaveBeenCalled();
+    await clock.advance(1500);
+    await waiting;
+    expect(take).toHaveBeenCalledOnce();
   });
 
   it("slow one principal's producer without failing it, until they are lifted", async () => {

@@ -25,7 +25,7 @@ import {
 } from "../producer/topic-batches.js";
 import { checkLeases, type LeaseList, listStale, type Settled } from "./lease-spans.js";
 
-/** Keeps the answer small. The leases with yet other errors share one. */
+/** An answer lists this many different errors. Leases that were refused for any other reason get one general error. */
 const ERRORS_LISTED = 100;
 
 /** An AckAndSendRequest whose messages have been scanned. */
@@ -36,6 +36,12 @@ export interface AckAndSend extends LeaseList {
 /** A settlement that has taken its place in the order of its shards. */
 export interface Begun {
   readonly answer: Promise<Settled>;
+}
+
+interface Prepared {
+  /** Of the messages to send. */
+  readonly size: { messages: number; bytes: number };
+  readonly begin: () => Begun | Promise<Begun>;
 }
 
 /** What one member acknowledges and emits. */
@@ -59,7 +65,7 @@ class Share {
     batch.sources.push(lease);
   }
 
-  /** The shard takes only the messages of leases that it acknowledges, so the lease's others need not be taken out. */
+  /** The lease's other messages may stay in `batches`: a shard stores only those whose lease it acknowledges. */
   refuse(lease: number, error: GantryError): void {
     if (!this.refusals.has(lease)) this.refusals.set(lease, error);
     this.leases.remove(lease, lease + 1);
@@ -80,7 +86,7 @@ function divide(
   nowMs: number,
 ): Share[] {
   const shares = new Map<string, Share>();
-  // Both are by a lease's place in the request.
+  // Both arrays are indexed by a lease's place in the request.
   const owners: Share[] = [];
   const numbers: number[] = [];
   for (const { member, first, count } of spans) {
@@ -127,13 +133,20 @@ export class EmitApi {
     private readonly quotas: Quotas,
   ) {}
 
-  /** The unary call. */
+  /** The unary call. As for a send, the front first admits it under the quota and the memory budget. */
   async ackAndSend(principal: Principal, request: AckAndSend): Promise<Settled> {
-    return (await this.begin(principal, request, false)).answer;
+    return (await this.prepare(principal, request, false).begin()).answer;
   }
 
-  /** A promise only while it waits for the principal's quota, or for a topic to be created. */
-  begin(principal: Principal, request: AckAndSend, isStreamed: boolean): Begun | Promise<Begun> {
+  /** One settlement of a stream. Returns a promise only if it must wait for the quota, or for a topic to be created. */
+  beginStreamed(principal: Principal, request: AckAndSend): Begun | Promise<Begun> {
+    const { size, begin } = this.prepare(principal, request, true);
+    const turn = this.quotas.pace(principal, { ...size, patienceMs: Infinity });
+    return turn ? turn.then(begin) : begin();
+  }
+
+  /** Checks the request. Nothing takes effect until `begin` is called. */
+  private prepare(principal: Principal, request: AckAndSend, isStreamed: boolean): Prepared {
     const { context } = this;
     const { emissions } = request;
     context.access.check(principal, "consume", ANY_TOPIC);
@@ -149,15 +162,14 @@ export class EmitApi {
       for (const { batches } of shares) checkSpread([...batches.values()]);
       return { answer: this.settle(shares, request.leases, ownerOf(context.access, principal)) };
     };
-    const resolve = (): Begun | Promise<Begun> => {
+    const begin = (): Begun | Promise<Begun> => {
       const targets = findTargets(context, principal, emissions);
       return targets instanceof Promise ? targets.then(start) : start(targets);
     };
-    const turn = this.quotas.pace(principal, { ...size, patienceMs: isStreamed ? Infinity : LIMITS.quotaWaitMs });
-    return turn ? turn.then(resolve) : resolve();
+    return { size, begin };
   }
 
-  /** Each shard has its part before this returns. */
+  /** Calls every shard before the first `await`, so that a stream's settlements reach the shards in order. */
   private async settle(shares: readonly Share[], handles: readonly string[], owner: string): Promise<Settled> {
     const answers = shares
       .filter(({ leases }) => !leases.isEmpty)

@@ -1,12 +1,14 @@
 /**
- * Request and reply. This node keeps nothing of a request but the call: it asks the request's shard for the reply, a
- * short wait at a time, and so follows the shard to its next leader. See engine/shard/send/replies.ts.
+ * Request and reply. The request's shard stores both messages, and this node holds only the waiting call. The node asks
+ * the shard for the reply again and again, with a short wait each time, so the call survives a change of the shard's
+ * leader. See engine/shard/send/replies.ts.
  */
 import { createHash } from "node:crypto";
 import { create } from "@bufbuild/protobuf";
 import {
   AwaitReplyRequestSchema,
   StoreReplyRequestSchema,
+  type StoreReplyResponse,
   TopicCalls,
 } from "../../../../gen/gantry/peer/v1/topic_calls_pb.js";
 import type { TopicDefinition } from "../../../../gen/gantry/store/v1/definitions_pb.js";
@@ -36,11 +38,13 @@ const CALL_BYTES_MIN = Math.floor(LIMITS.waitingRequestBytes / LIMITS.waitingReq
 const LAST_ANSWER_MS = 200;
 const REQUESTER_BYTES = 6;
 
+/** Runs `store` once the sender's quota and the front's memory budget allow one message of this size. */
+export type Admit<Result> = (bytes: number, store: () => Promise<Result>) => Promise<Result>;
+
 /** What only a front knows of a call. */
 export interface RequestCall {
-  /** Runs `store` once the sender's quota and the front's memory budget allow. */
-  admit?(bytes: number, store: () => Promise<SendOutcome[]>): Promise<SendOutcome[]>;
-  hasGone?(): boolean;
+  readonly admit: Admit<SendOutcome[]>;
+  hasGone(): boolean;
 }
 
 function scan(message: Message): IncomingMessage {
@@ -72,7 +76,7 @@ export class RequestApi {
   async request(
     principal: Principal,
     request: RequestRequest,
-    call: RequestCall = {},
+    call: RequestCall,
   ): Promise<{ id: string; reply?: ReceivedMessage | undefined }> {
     const { access } = this.context;
     const { clock } = this;
@@ -83,7 +87,7 @@ export class RequestApi {
     const timeoutMs = Number(request.timeoutMs) || DEFAULTS.requestTimeoutMs;
     const waitMs = Math.min(timeoutMs, Number(request.waitMs ?? timeoutMs));
     if ((request.id === undefined) === (request.message === undefined))
-      throw invalidField("message", "exactly one of it and id must be set", "Set message to make a request.");
+      throw invalidField("message", "exactly one of message and id must be set", "Set message to make a request.");
     const message = request.message && this.markAsRequest(principal, request, timeoutMs);
     const startMs = clock.monotonicMs();
     const release = this.hold(topic, Math.max(CALL_BYTES_MIN, message?.end ?? 0));
@@ -107,7 +111,11 @@ export class RequestApi {
   }
 
   /** `Consumer.Reply`. Whoever may consume a topic sees its requests, and may answer them. */
-  async reply(principal: Principal, request: ReplyRequest): Promise<{ duplicate: boolean }> {
+  async reply(
+    principal: Principal,
+    request: ReplyRequest,
+    admit: Admit<StoreReplyResponse>,
+  ): Promise<{ duplicate: boolean }> {
     const { access, shards } = this.context;
     access.check(principal, "consume", { topic: request.topic });
     checkFormat(this.context.directory, "A reply");
@@ -116,8 +124,8 @@ export class RequestApi {
     checkNotDelayed("reply", message);
     const stored = create(StoreReplyRequestSchema, { id: serialOf(id), message: scan(message).bytes });
     const topic = this.topicOf(request.topic, id);
-    const { duplicate } = await callWithRetries(shards, id.shard, (shard) =>
-      shard.administer(TopicCalls.method.storeReply, { topic }, stored),
+    const { duplicate } = await admit(stored.message.length, () =>
+      callWithRetries(shards, id.shard, (shard) => shard.administer(TopicCalls.method.storeReply, { topic }, stored)),
     );
     return { duplicate };
   }
@@ -134,13 +142,16 @@ export class RequestApi {
     });
   }
 
-  /** Consumers see it, so it is not the principal's name. */
+  /** Identifies who may fetch the reply. Consumers can read this field, so it holds a hash of the principal's name. */
   private requesterOf(principal: Principal): number {
     const owner = ownerOf(this.context.access, principal);
     return owner === "" ? 0 : createHash("sha256").update(owner).digest().readUIntBE(0, REQUESTER_BYTES);
   }
 
-  /** Returns the function that gives the room back. A topic whose responders are down gets only half of it. */
+  /**
+   * Reserves memory for a waiting call, and returns the function that frees it. One topic may use only half of the
+   * limit, so that a topic whose responders are down does not block requests to the others.
+   */
   private hold(topic: string, bytes: number): () => void {
     const { waitingBytesByTopic: byTopic } = this;
     const isFull = this.waitingBytes + bytes > LIMITS.waitingRequestBytes;
@@ -168,7 +179,7 @@ export class RequestApi {
     call: RequestCall,
   ): Promise<MessageId> {
     const send = (): Promise<SendOutcome[]> => this.producer.send(principal, { topic, messages: [message] });
-    const [outcome] = await (call.admit?.(message.end, send) ?? send());
+    const [outcome] = await call.admit(message.end, send);
     if (outcome instanceof GantryError) throw outcome;
     return outcome!;
   }
@@ -184,7 +195,7 @@ export class RequestApi {
     const { access, shards } = this.context;
     const { clock } = this;
     const requester = this.requesterOf(principal);
-    for (let isOver = false; !isOver && !call.hasGone?.();) {
+    for (let isOver = false; !isOver && !call.hasGone();) {
       const topic = this.topicOf(name, id);
       const { reply } = await callWithRetries(
         shards,

@@ -103,7 +103,9 @@ export class Replies {
     }
     const message = { ...toMessage(request, send), queue: undefined };
     const reply = create(ReplyRequestSchema, { topic: request.topicOf(address.topic), id: address.id, message });
-    await this.context.api.requests.reply(request.principal, reply);
+    await this.context.api.requests.reply(request.principal, reply, (bytes, store) =>
+      this.flow.admit(request, 1, bytes, store),
+    );
     return answerWithoutPlace(request);
   }
 }

@@ -17,12 +17,12 @@ export class SendFlow {
     this.budget = new StreamBudget(context.clock);
   }
 
-  admit(
+  admit<Result>(
     { principal, peer }: Request,
     messages: number,
     bytes: number,
-    store: () => Promise<SendOutcome[]>,
-  ): Promise<SendOutcome[]> {
+    store: () => Promise<Result>,
+  ): Promise<Result> {
     const { budget } = this;
     const demand = { principal, client: peer.remote.text, messages, bytes, patienceMs: LIMITS.quotaWaitMs };
     return admitSend(this.context.api.quotas, budget, demand, () => {
