@@ -2,6 +2,7 @@
 import { expect, onTestFinished } from "vitest";
 import {
   decodeRecords,
+  encodeFrame,
   type Fields,
   jsonOf,
   type MessageRecord,
@@ -19,6 +20,8 @@ export interface ConsumerOptions extends RemotingOptions {
   otherTopics?: string[];
   /** It has reconnected, or only assigns queues, and has sent no heartbeat. */
   silent?: boolean;
+  /** What it reports when the server asks for its settings. Without this it refuses to report. */
+  maxReconsumeTimes?: number;
 }
 
 export const bodiesOf = (records: MessageRecord[]) => records.map(({ body }) => body.toString());
@@ -44,8 +47,20 @@ export class ClassicConsumer {
   static async start(address: string, topic: string, options: ConsumerOptions = {}): Promise<ClassicConsumer> {
     const consumer = new ClassicConsumer(await RemotingClient.connect(address, options), topic, options);
     onTestFinished(() => consumer.client.close());
+    void consumer.answerReports();
     if (!options.silent) expect((await consumer.heartbeat()).code).toBe(0);
     return consumer;
+  }
+
+  /** As in Java, the report has a map with objects for keys, and so is not JSON. */
+  private async answerReports(): Promise<void> {
+    const { maxReconsumeTimes } = this.options;
+    const report = `{"mqTable":{{"queueId":0}:{}},"properties":{"maxReconsumeTimes":"${maxReconsumeTimes}"}}`;
+    const answer = maxReconsumeTimes === undefined ? { code: 3 } : { code: 0, body: Buffer.from(report) };
+    for (;;) {
+      const { opaque } = await this.client.nextRequest(307);
+      this.client.socket.write(encodeFrame({ ...answer, opaque, flag: 1 }));
+    }
   }
 
   private get expression() {

@@ -9,6 +9,8 @@ import { jsonOf } from "../../../support/remoting-client.js";
 import { Clients, writeClusterKey } from "../../security/harness.js";
 import { bodiesOf, ClassicConsumer, type ConsumerOptions, eventually } from "./consumer.js";
 
+const HOUR_MS = 3_600_000;
+
 let server: Server;
 let gantry: Client;
 let topic: string;
@@ -516,16 +518,29 @@ describe("pop", () => {
     expect((await consumer.pop()).records).toMatchObject([{ body: bad!.body, reconsumeTimes: 1 }]);
   });
 
-  it("is never told of the 16 retries at which it would drop a message, which so becomes a dead letter", async () => {
-    await send("bad");
-    const consumer = await start();
-    for (let retries = 0; retries <= 16; retries++) {
-      const [bad] = (await consumer.pop()).records;
-      expect(bad!.reconsumeTimes).toBe(Math.min(retries, 15));
-      await consumer.settlePopped(200_053, bad!, { invisibleTime: 1 });
-    }
-    await eventually(backlog).toMatchObject({ dead: 1 });
-  });
+  it.each([
+    { maxReconsumeTimes: 0, limit: 0, attempts: 1 },
+    { maxReconsumeTimes: 2, limit: 2, attempts: 3 },
+    { maxReconsumeTimes: -1, limit: 16, attempts: 17 },
+    { maxReconsumeTimes: 18, limit: 18, attempts: 19 },
+    { maxReconsumeTimes: undefined, limit: 2, attempts: 17 },
+  ])(
+    "makes a dead letter of an old message that keeps failing (reported limit: $maxReconsumeTimes)",
+    async ({ maxReconsumeTimes, limit, attempts }) => {
+      await send("bad");
+      const consumer = await start({ maxReconsumeTimes });
+      const clientNowMs = Date.now() + 24 * HOUR_MS;
+      for (let retries = 0; retries < attempts; retries++) {
+        const bad = (await consumer.pop({ bornTime: clientNowMs })).records[0]!;
+        expect(bad.reconsumeTimes).toBe(retries);
+        if (maxReconsumeTimes !== undefined && retries < limit) expect(bad.bornAtMs).toBe(bad.storedAtMs);
+        // The Java client acknowledges such a message, although its listener has failed.
+        const isDropped = retries >= limit && clientNowMs - bad.bornAtMs > 4 * HOUR_MS;
+        await consumer.settlePopped(isDropped ? 200_051 : 200_053, bad, { invisibleTime: 1 });
+      }
+      await eventually(backlog).toMatchObject({ dead: 1 });
+    },
+  );
 
   it("keeps a message invisible for as long as another client asks", async () => {
     await send("kept", "left");
@@ -574,6 +589,44 @@ describe("a server with access keys", () => {
     expect(await (await open({ id: "rival" })).lock([0])).toEqual([]);
     expect(await (await open()).pull(1, { commit: 1 })).toMatchObject({ code: 21, next: 0 });
   });
+});
+
+function lowerLimits(limits: Partial<Record<keyof typeof LIMITS, number>>): void {
+  const stated = { ...LIMITS };
+  Object.assign(LIMITS, limits);
+  onTestFinished(() => void Object.assign(LIMITS, stated));
+}
+
+it.each([
+  { owner: "port", remark: /This broker has 2 pulls waiting/ },
+  { owner: "shard", remark: /Shard \d+ has 2 pulls waiting/ },
+])("refuses a pull past the $owner's limit, and takes one again once others have ended", async ({ owner, remark }) => {
+  // A port reads the limit as it opens, and a shard at each pull.
+  if (owner === "port") lowerLimits({ heldPulls: 2 });
+  const own = await startServer({ rocketmqRemoting: "127.0.0.1:0" });
+  onTestFinished(() => own.close());
+  lowerLimits({ heldPulls: 2 });
+  const consumer = await ClassicConsumer.start(own.rocketmqRemoting!, topic);
+  expect((await consumer.pull(0)).code).toBe(19);
+  const pulls = Array.from({ length: 3 }, () => consumer.pull(0, { waitMs: 5000 }));
+  expect(await Promise.race(pulls)).toMatchObject({ code: 2, remark: expect.stringMatching(remark) });
+  await consumer.client.send(topic, { body: "a" });
+  expect((await Promise.all(pulls)).filter(({ code }) => code === 2)).toHaveLength(1);
+  await eventually(async () => (await consumer.pull(0)).bodies).toEqual(["a"]);
+});
+
+it("grants no lock past a shard's limit, but renews those that it has granted", async () => {
+  const own = await startServer({ rocketmqRemoting: "127.0.0.1:0", shards: 1 });
+  onTestFinished(() => own.close());
+  lowerLimits({ queueLocks: 2 });
+  const open = (id: string) => ClassicConsumer.start(own.rocketmqRemoting!, topic, { id });
+  const [first, second] = [await open("first"), await open("second")];
+  const tooMany = { consumerGroup: "g", clientId: "first", mqSet: [0, 1, 2].map((queueId) => ({ topic, queueId })) };
+  expect((await first.client.call(41, {}, tooMany)).remark).toMatch(/mqSet.*limit/s);
+  await eventually(() => first.lock([0, 1])).toEqual([0, 1]);
+  expect([await second.lock([2]), await first.lock([0, 1])]).toEqual([[], [0, 1]]);
+  await first.lock([1], 42);
+  await eventually(() => second.lock([2])).toEqual([2]);
 });
 
 it("refuses a consumer past the port's limit, and takes one again when others have left", async () => {

@@ -8,12 +8,15 @@ import type { Peer } from "../peer.js";
 import type { Request } from "../request.js";
 import { CLIENT_REQUEST } from "../wire/codes.js";
 import type { StartKind } from "./group-start.js";
+import { askRetriesMax } from "./retry-limit.js";
 import { RetryQueue } from "./retry-queue.js";
 import type { ConsumerContext } from "./context.js";
 import { type Subscriber, Subscription } from "./subscription.js";
 
 /** How long a client that gives a queue up waits for its last commit, so that the next owner starts after it. */
 const LAST_COMMIT_MS = 500;
+/** How long the first pops wait for the client to report its limit on retries. */
+const REPORT_WAIT_MS = 2000;
 
 /** What a heartbeat says. */
 export interface Description {
@@ -30,10 +33,13 @@ export class ClientGroup implements Subscriber {
   readonly retries: RetryQueue;
   /** Undefined before the first heartbeat, which some clients send only 30 s after they reconnect. */
   description: Description | undefined;
+  /** A popping client's `maxReconsumeTimes`. Undefined until the client has reported it. */
+  retriesMax: number | undefined;
   seenAtMs: number = 0;
   isClosed: boolean = false;
   private readonly commits: Set<Promise<unknown>> = new Set();
   private reminder: Timer | undefined;
+  private report: Promise<void> | undefined;
 
   constructor(
     private readonly context: ConsumerContext,
@@ -68,6 +74,14 @@ export class ClientGroup implements Subscriber {
     const full = `${this.clientName.slice(0, this.clientName.indexOf("%") + 1)}${topic}`;
     const isCut = [...this.subscriptions.values()].some(({ clientTopic }) => clientTopic === full);
     return this.subscription(request, isCut ? full : topic);
+  }
+
+  /** Asks the client once. An answer that comes after the wait still counts. */
+  learnRetriesMax(): Promise<void> {
+    const ask = async (): Promise<void> => {
+      this.retriesMax = await askRetriesMax(this.peer, this.clientName, this.description?.clientId ?? this.memberName);
+    };
+    return (this.report ??= within(this.context.clock, REPORT_WAIT_MS, ask()));
   }
 
   /** Has the client divide the queues again now, and not in up to 20 s. */

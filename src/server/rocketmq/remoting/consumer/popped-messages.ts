@@ -3,6 +3,7 @@ import type { Allowance } from "./context.js";
 
 export interface Popped {
   readonly lease: string;
+  readonly attempt: number;
   /** By the monotonic clock. */
   endsAtMs: number;
 }

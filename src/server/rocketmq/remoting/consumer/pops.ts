@@ -1,8 +1,9 @@
 /** Pop: the broker divides the messages, and the client settles each one. Such a client is a member like any other. */
 import { create } from "@bufbuild/protobuf";
-import { AckRequestSchema, ExtendRequestSchema, NackRequestSchema } from "../../../../../gen/gantry/v1/consumer_pb.js";
+import { AckRequestSchema, ExtendRequestSchema } from "../../../../../gen/gantry/v1/consumer_pb.js";
 import { GantryError } from "../../../../common/model/errors.js";
 import { LIMITS } from "../../../../common/model/limits.js";
+import type { GroupName } from "../../../api/consumer/offset-api.js";
 import { Rejection } from "../errors.js";
 import { RecordWriter } from "../messages/record-writer.js";
 import { BROKER_NAME, groupOfRetryTopic } from "../names.js";
@@ -10,19 +11,24 @@ import type { Request } from "../request.js";
 import type { Answer } from "../service.js";
 import { RESPONSE } from "../wire/codes.js";
 import { jsonBody } from "../wire/command.js";
+import type { ClientGroup } from "./client-group.js";
 import type { Clients } from "./clients.js";
 import { clamped, textIn, whole } from "./input.js";
 import type { Popped } from "./popped-messages.js";
 import { BATCH_MESSAGES_MAX } from "./pulls.js";
-import { LISTENER_FAILED } from "./send-backs.js";
+import { failLease } from "./retry-limit.js";
 import type { ConsumerContext } from "./context.js";
 import type { Subscription } from "./subscription.js";
 
 const ANY_QUEUE = -1;
 /** A pop that does not wait at all would miss messages that are still being read from disk. */
 const WAIT_MS = { min: 500, max: 20_000 };
-/** From 16 on, the client by default acknowledges an old message that fails, and so would leave no dead letter. */
-const RECONSUME_TIMES_MAX = 15;
+/**
+ * When a message fails at or past the client's `maxReconsumeTimes`, and was born over 4 hours ago, the Java client
+ * acknowledges it as if it had succeeded. That would leave no dead letter. So on such an attempt a message is shown as no
+ * older than this. The client holds a message for 5 minutes at most.
+ */
+const LAST_ATTEMPT_AGE_MS_MAX = 3.5 * 3_600_000;
 
 function leaseLost(): Rejection {
   const causes = "it is settled already, or its invisible time ran out, or its broker or connection changed";
@@ -60,7 +66,7 @@ export class Pops {
       subscription.setPopping(true);
       subscription.setFilter(request.fields.expType ?? "TAG", request.fields.exp ?? "");
       subscription.start.kind = request.fields.initMode === "0" ? "first" : "last";
-      return await this.poll(request, subscription);
+      return await this.poll(request, group, subscription);
     } catch (caught) {
       if (!(caught instanceof GantryError)) throw caught;
       if (!caught.retryable && caught.code !== "INVALID_ARGUMENT") subscription?.refused(caught);
@@ -81,23 +87,27 @@ export class Pops {
   async changeInvisibleTime(request: Request): Promise<Answer> {
     const { api, clock } = this.context;
     const { principal } = request;
-    const isFailure = this.clients.group(request).description?.isPush === true;
+    const { description, retriesMax } = this.clients.group(request);
+    // Only a push consumer reports a limit, and it may do so before its first heartbeat.
+    const isFailure = description?.isPush ?? retriesMax !== undefined;
     const invisibleTime = clamped(request, "invisibleTime", 1, LIMITS.leaseMs);
-    const ms = BigInt(invisibleTime);
-    await this.settle(request, isFailure, (popped) => {
-      const leases = [popped.lease];
+    await this.settle(request, isFailure, (popped, name) => {
       if (isFailure)
-        return api.consumer.nack(principal, create(NackRequestSchema, { leases, delayMs: ms, error: LISTENER_FAILED }));
+        return failLease(this.context, principal, name, popped, { giveUp: false, delayMs: invisibleTime, retriesMax });
       popped.endsAtMs = Math.max(popped.endsAtMs, clock.monotonicMs() + invisibleTime);
-      return api.consumer.extend(principal, create(ExtendRequestSchema, { leases, durationMs: ms }));
+      const extension = { leases: [popped.lease], durationMs: BigInt(invisibleTime) };
+      return api.consumer.extend(principal, create(ExtendRequestSchema, extension));
     });
     return { fields: { popTime: Math.floor(clock.wallMs()), invisibleTime, reviveQid: 0 } };
   }
 
-  private async poll(request: Request, subscription: Subscription): Promise<Answer> {
+  private async poll(request: Request, group: ClientGroup, subscription: Subscription): Promise<Answer> {
     const { clock, entries } = this.context;
     const { principal, peer } = request;
     entries.check();
+    // `bornTime` is the time of the request by the client's clock, which is the clock that judges a message's age.
+    const youngSinceMs = (request.integer("bornTime", 0) || Math.floor(clock.wallMs())) - LAST_ATTEMPT_AGE_MS_MAX;
+    await group.learnRetriesMax();
     const poller = await subscription.join(principal);
     const invisibleTime = clamped(request, "invisibleTime", 1, Number(poller.settings().maxLeaseMs), 60_000);
     const messages = await poller.poll(principal, {
@@ -115,9 +125,11 @@ export class Pops {
     const writer = new RecordWriter(peer.storeHost);
     const endsAtMs = clock.monotonicMs() + invisibleTime;
     for (const message of messages) {
-      subscription.popped.add(message.queue, Number(message.offset), { lease: message.lease, endsAtMs });
-      const reconsumeTimes = Math.min(message.attempt - 1, RECONSUME_TIMES_MAX);
-      writer.add(message, { topic: subscription.clientTopic, reconsumeTimes });
+      const { queue, offset, lease, attempt } = message;
+      subscription.popped.add(queue, Number(offset), { lease, attempt, endsAtMs });
+      // If the client has not reported its limit, any attempt may be its last.
+      const bornAtMsMin = attempt > (group.retriesMax ?? 0) ? youngSinceMs : undefined;
+      writer.add(message, { topic: subscription.clientTopic, bornAtMsMin });
     }
     return { fields, body: writer.finish() };
   }
@@ -125,14 +137,14 @@ export class Pops {
   private async settle(
     request: Request,
     endsLease: boolean,
-    call: (popped: Popped) => Promise<{ stale: readonly unknown[] }>,
+    call: (popped: Popped, name: GroupName) => Promise<{ stale: readonly unknown[] }>,
   ): Promise<void> {
     const group = this.clients.group(request);
-    const { popped } = group.subscriptionOfMessage(request, request.text("topic"));
+    const { popped, name } = group.subscriptionOfMessage(request, request.text("topic"));
     const [queue, offset] = [whole(request, "queueId"), whole(request, "offset")];
     const found = popped.get(queue, offset);
     if (!found) throw leaseLost();
-    const { stale } = await call(found);
+    const { stale } = await call(found, name);
     if (endsLease || stale.length > 0) popped.delete(queue, offset, found);
     if (stale.length > 0) throw leaseLost();
   }

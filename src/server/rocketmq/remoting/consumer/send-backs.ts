@@ -1,7 +1,4 @@
 /** A consumer reports a failed message by sending it back, or by sending a copy to its retry topic. Neither is stored. */
-import { create } from "@bufbuild/protobuf";
-import { NackRequestSchema } from "../../../../../gen/gantry/v1/consumer_pb.js";
-import { ROCKETMQ_ATTEMPTS } from "../../groups.js";
 import { Rejection } from "../errors.js";
 import { placeOfPhysicalOffset } from "../messages/hosts.js";
 import { delayOfLevel, PROPERTY } from "../messages/properties.js";
@@ -11,21 +8,15 @@ import { RESPONSE } from "../wire/codes.js";
 import type { ClientGroup } from "./client-group.js";
 import type { Clients } from "./clients.js";
 import { type ConsumerContext, throughFailover } from "./context.js";
+import { failLease, type Failure, reportOf } from "./retry-limit.js";
 import type { Subscription } from "./subscription.js";
 
-/** Clients do not send their listener's error. */
-export const LISTENER_FAILED = "The consumer's listener failed.";
 /** No client waits longer than this for its answer. */
 const FAILOVER_MS = 5000;
 
-interface Failed {
+interface Failed extends Failure {
   readonly queue: number;
   readonly offset: number;
-  readonly giveUp: boolean;
-  /** 0 takes the group's backoff. */
-  readonly delayLevel: number;
-  /** The client's limit. */
-  readonly retriesMax: number | undefined;
 }
 
 export class SendBacks {
@@ -41,7 +32,7 @@ export class SendBacks {
     await this.fail(request, group, group.subscriptionOfMessage(request, request.text("originTopic")), {
       ...placeOfPhysicalOffset(request.bigint("offset")),
       giveUp: level < 0,
-      delayLevel: Math.max(0, level),
+      delayMs: level > 0 ? delayOfLevel(level) : undefined,
       retriesMax: request.integer("maxReconsumeTimes", -1),
     });
     return {};
@@ -58,7 +49,7 @@ export class SendBacks {
     // An orderly consumer retries in memory, and sends a copy only when it has given up.
     const giveUp = subscription.holdsLock || reconsumeTimes > (retriesMax ?? Infinity);
     const [queue, offset] = [Number(place[1]), Number(place[2])];
-    await this.fail(request, group, subscription, { queue, offset, giveUp, delayLevel: 0, retriesMax });
+    await this.fail(request, group, subscription, { queue, offset, giveUp, delayMs: undefined, retriesMax });
   }
 
   private fail(
@@ -67,28 +58,15 @@ export class SendBacks {
     subscription: Subscription,
     failed: Failed,
   ): Promise<void> {
-    const { offsets, consumer } = this.context.api;
+    const { context } = this;
     const { name } = subscription;
-    const { queue, offset, delayLevel, retriesMax = -1 } = failed;
+    const { queue, offset } = failed;
     const retry = retries.find(subscription, queue, offset);
     if (retry) retry.hasFailed = true;
-    // A client that names the usual limit has not chosen one, and leaves it to the group.
-    const attemptsMax = retriesMax < 0 || retriesMax + 1 === ROCKETMQ_ATTEMPTS ? undefined : retriesMax + 1;
-    const giveUp = failed.giveUp || (retry?.attempt ?? 1) >= (attemptsMax ?? Infinity);
-    const delayMs = giveUp || delayLevel === 0 ? undefined : delayOfLevel(delayLevel);
-    const error = LISTENER_FAILED;
-    return throughFailover(this.context, FAILOVER_MS, async (): Promise<void> => {
-      if (!retry) return offsets.sendBack(principal, name, { queue, offset, error, delayMs, giveUp });
-      if (!giveUp && attemptsMax && retry.attempt >= ROCKETMQ_ATTEMPTS)
-        await offsets.raiseAttempts(principal, name, ROCKETMQ_ATTEMPTS, attemptsMax);
-      const nack = {
-        leases: [retry.lease],
-        error,
-        giveUp,
-        delayMs: delayMs === undefined ? undefined : BigInt(delayMs),
-      };
-      // If the lease has ended, the failure is still stored, and the message comes again.
-      await consumer.nack(principal, create(NackRequestSchema, nack));
+    return throughFailover(context, FAILOVER_MS, async (): Promise<void> => {
+      if (!retry) return context.api.offsets.sendBack(principal, name, { queue, offset, ...reportOf(failed, 1) });
+      // If the lease has ended, the earlier failure is still stored, and the message comes again.
+      await failLease(context, principal, name, retry, failed);
       retries.forget(retry);
     });
   }

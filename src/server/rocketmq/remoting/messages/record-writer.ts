@@ -31,8 +31,8 @@ export interface Delivery {
   /** Default: the real ones. The retry topic has its own. */
   readonly queueId?: number | undefined;
   readonly queueOffset?: number | undefined;
-  /** Default: one less than the attempt, or 0. */
-  readonly reconsumeTimes?: number | undefined;
+  /** A message that was born earlier is shown with this time. */
+  readonly bornAtMsMin?: number | undefined;
   /** From `formatProperties`. They win over stored ones of the same name. */
   readonly properties?: string | undefined;
   /** Adds the property `PROPERTY.original`. */
@@ -186,11 +186,11 @@ export class RecordWriter {
     out.int64(delivery.queueOffset ?? offset);
     out.int64(offset, queue * 0x10000);
     out.int32((delivery.sysFlag ?? 0) | hostFlags | (body.length === 0 ? SYS_FLAG.compressed : 0));
-    out.int64(origin.bornAtMs || storedAtMs);
+    out.int64(Math.max(origin.bornAtMs || storedAtMs, delivery.bornAtMsMin ?? 0));
     out.literal(bornHost);
     out.int64(storedAtMs);
     out.literal(this.storeHost);
-    out.int32(delivery.reconsumeTimes ?? Math.max(0, stored.attempt - 1));
+    out.int32(Math.max(0, stored.attempt - 1));
     out.int64(0);
     out.int32(body.length || PACKED_EMPTY_BODY.length);
     if (body.length === 0) out.literal(PACKED_EMPTY_BODY);

@@ -53,6 +53,7 @@ export const REQUEST = {
 export const CLIENT_REQUEST = {
   checkTransaction: 39,
   consumersChanged: 40,
+  consumerReport: 307,
   pushReply: 326,
 } as const;
 
