@@ -38,9 +38,9 @@ export interface Api {
   readonly admin: Operations<typeof Admin>;
   readonly cluster: Operations<typeof NameServer> & Pick<ClusterApi, "watchCluster">;
   readonly principals: Operations<typeof Access>;
-  /** For the metrics. It checks no right. */
+  /** For the metrics page, whose front checks the caller's right. */
   readonly diagnosis: Pick<DiagnosisApi, "recent">;
-  /** Fronts ask it before each send, since only they can slow the sender. */
+  /** A front checks the quota before each send, since only the front can slow the sender down. */
   readonly quotas: Quotas;
 }
 
@@ -50,7 +50,7 @@ function methodsOf<Owner extends object>(owner: Owner): Pick<Owner, keyof Owner>
   return Object.fromEntries(names.map((name) => [name, (owner[name] as () => unknown).bind(owner)])) as Owner;
 }
 
-/** Calls `changed` after each call that may have changed something. One that fails may have, too. */
+/** Calls `changed` after each call that may have changed something, which includes calls that fail. */
 function notingChanges<Service extends DescService>(
   service: Service,
   operations: Operations<Service>,
@@ -94,7 +94,7 @@ export function createApi(
   const quotas = new Quotas(quotaOf, transportClock);
   const producer = new ProducerApi(context);
   return {
-    // These five check rights themselves, because what a call touches is often inside its messages or leases.
+    // The next six check rights themselves, because a call often names its topics only inside its messages or leases.
     producer,
     requests: new RequestApi(context, producer, transportClock),
     consumer: new ConsumerApi(context),

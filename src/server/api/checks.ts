@@ -70,7 +70,7 @@ export function checkQueue(field: string, topic: TopicDefinition, queue: number)
   if (queue >= count) throw noSuchQueue(topic.settings!.name, queue, count, field);
 }
 
-/** Returns them sorted, each once. */
+/** Returns the queues sorted, and without repeats. */
 export function checkQueues(field: string, topic: TopicDefinition, queues: readonly number[]): number[] {
   for (const queue of queues) checkQueue(field, topic, queue);
   return [...new Set(queues)].sort((a: number, b: number): number => a - b);
@@ -86,7 +86,7 @@ export function isUnset(position: Position | undefined): boolean {
   return place?.case === undefined || (place.case === "edge" && place.value === Edge.UNSPECIFIED);
 }
 
-/** Returns the position, or the earliest message if it is unset. Its queues are for `checkQueues`. */
+/** Returns the position, or the earliest message if it is unset. The caller checks its queues with `checkQueues`. */
 export function checkPosition(field: string, position: Position | undefined): Position {
   if (!position || isUnset(position)) return create(PositionSchema, { place: { case: "edge", value: Edge.EARLIEST } });
   const { place } = position;
@@ -113,6 +113,7 @@ export function checkPage({ pageSize, pageToken }: { pageSize: number; pageToken
   return { size: pageSize || DEFAULTS.pageSize, token: pageToken };
 }
 
+/** Whether the selection has any condition. Its `all` field is ignored. */
 export function narrows({ id, orderKey, queue, offset, filter, errorContains, error, member }: Selection): boolean {
   const hasText = id !== "" || orderKey !== "" || errorContains !== "" || member !== "";
   return (

@@ -86,7 +86,7 @@ export class Gate {
       const call = parameters.at(-1)! as CallInfo;
       const principal = this.admit(path, forNodes, call);
       if (call instanceof ServerStream) {
-        // As at a shutdown, so that writes which have been taken are still answered.
+        // End the stream as a shutdown would, so that the writes that it has accepted are still answered.
         const end = (error: GantryError): void => (call.onShutdown ? call.onShutdown(error) : call.end(error));
         call.onClose(this.access.watch(principal, forNodes ? (): void => end(keyChanged()) : end));
         if (principal === ANONYMOUS && this.access.enforced && this.access.unsecured)
@@ -107,7 +107,7 @@ export class Gate {
 
   private identifyNode(call: CallInfo): Principal {
     if (!this.access.enforced) {
-      // The caller would trust metadata that anyone can change.
+      // A node with a cluster key must not trust this one, whose metadata anyone can change.
       if (tokenOf(call) === undefined) return this.identify(call);
       throw needsClusterKey("The calling node has a cluster key, and the node that it called has none.");
     }

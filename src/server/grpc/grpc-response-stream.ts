@@ -13,16 +13,15 @@ const BUFFERED_BYTES_MAX = 2 * 1024 * 1024;
 const HEARTBEAT = Buffer.alloc(0);
 
 export class GrpcResponseStream implements ResponseStream {
-  private readonly stream: ServerStream;
-  private readonly clock: Clock;
   private readonly roomListeners: (() => void)[] = [];
   private wasFull: boolean = false;
   private wroteAtMs: number;
   private heartbeat: Timer;
 
-  constructor(stream: ServerStream, clock: Clock) {
-    this.stream = stream;
-    this.clock = clock;
+  constructor(
+    private readonly stream: ServerStream,
+    private readonly clock: Clock,
+  ) {
     this.wroteAtMs = clock.monotonicMs();
     this.heartbeat = clock.after(DEFAULTS.heartbeatMs, (): void => this.beat());
     stream.onFlush = (): void => this.flushed();

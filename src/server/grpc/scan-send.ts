@@ -42,7 +42,7 @@ function scanSequence(request: Buffer, start: number, end: number): BatchSequenc
     const index = NUMBER_TAGS.indexOf(request[reader.at++]!);
     isUsual = index >= 0 && (numbers[index] = reader.varint()) < 2 ** 32;
   }
-  // Copies, since a shard remembers the producer's id for longer than the request should live.
+  // Both paths copy the producer's id. A shard keeps the id, and a view would keep the whole request in memory.
   if (!isUsual) return decode(BatchSequenceSchema, new Uint8Array(request.subarray(start, end)));
   const producer = Buffer.allocUnsafe(PRODUCER_BYTES);
   copyBytes(request, start + 2, producerEnd, producer, 0);
@@ -56,8 +56,8 @@ function scanSequence(request: Buffer, start: number, end: number): BatchSequenc
   };
 }
 
-/** A message that comes in parts is the parts joined. `request` has been walked once, and so is well formed. */
-function joinParts(request: Buffer, wanted: number): Buffer {
+/** Protobuf lets a nested message come in several parts, which must be joined. `request` is known to be well formed. */
+function joinField(request: Buffer, wanted: number): Buffer {
   const joined = Buffer.allocUnsafeSlow(request.length);
   let size = 0;
   for (const reader = new WireReader(request); reader.at < reader.end;) {
@@ -100,9 +100,9 @@ class SendScan {
     const { request } = this;
     const { topic, messages } = this.scanTopic(0, request.length, true);
     checkLimit(MESSAGE_LIMITS.batchMessages, this.messageCount);
-    if (this.transactionParts > 1) this.transaction = decode(TransactionOptionsSchema, joinParts(request, TRANSACTION));
+    if (this.transactionParts > 1) this.transaction = decode(TransactionOptionsSchema, joinField(request, TRANSACTION));
     if (this.sequenceParts > 1) {
-      const joined = joinParts(request, SEQUENCE);
+      const joined = joinField(request, SEQUENCE);
       this.sequence = scanSequence(joined, 0, joined.length);
     }
     return { topic, messages, transaction: this.transaction, sequence: this.sequence };

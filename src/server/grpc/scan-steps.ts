@@ -100,7 +100,7 @@ export function scanPrepareAll(request: Buffer): PrepareAll {
   return { transaction, sequence, topics: lists };
 }
 
-/** The SDK sends an acknowledgement with messages in a request of its own, which is not decoded. */
+/** The SDK sends each `ack_and_send` in a request of its own. Such a request stays encoded, and any other is decoded. */
 export function scanSettlements(request: Buffer): StreamedSettlement[] {
   const lone = ackAndSendIn(request);
   if (lone) return [lone];

@@ -17,9 +17,9 @@ const SETTLEMENT_OVERHEAD_BYTES = 1024;
 /** At any of these, a stream stops reading. */
 const UNANSWERED_BYTES_MAX = 4 * 1024 * 1024;
 const UNREAD_RESPONSE_BYTES_MAX = 1024 * 1024;
-/** For all streams together. Past it, each reads one request at a time. */
+/** For all streams together. Past this, each stream reads one request at a time. */
 const ALL_UNANSWERED_BYTES_MAX = 64 * 1024 * 1024;
-/** More than this wait for the next turn of the event loop. */
+/** How many settlements begin in one turn of the event loop. */
 const TURN_SETTLEMENTS = 128;
 /** Results share a response up to this size. A larger one travels alone. */
 const RESPONSE_BYTES = 256 * 1024;

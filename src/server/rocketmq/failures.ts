@@ -20,7 +20,7 @@ function isLeaderless({ code }: GantryError): boolean {
   return code === "UNAVAILABLE" || code === "NOT_LEADER";
 }
 
-/** Clients make their few tries with no delay, so a call that is safe to repeat waits here for a new leader. */
+/** Repeats a call while its shard has no leader. RocketMQ's clients would use up their few tries with no delay. */
 export async function untilLed<Result>(
   clock: Clock,
   shouldGiveUp: (waitedMs: number) => boolean,

@@ -1,5 +1,5 @@
 /**
- * A message's `origin` holds what RocketMQ's clients say of it and Gantry has no place for. It is a SystemProperties of
+ * A message's `origin` holds the fields of a RocketMQ message that Gantry has no place for. It is a SystemProperties of
  * the gRPC protocol, whichever protocol brought the message, so that each can deliver the other's.
  */
 import { SystemPropertiesSchema } from "../../../gen/apache/rocketmq/v2/messaging_pb.js";
@@ -83,7 +83,7 @@ export class Span {
   }
 }
 
-/** An origin whose texts are not decoded. One serves any number of messages in turn. */
+/** An origin whose texts are not decoded. One instance is reused for message after message. */
 export class OriginFields {
   readonly messageId: Span = new Span();
   readonly bornHost: Span = new Span();

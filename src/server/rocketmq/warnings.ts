@@ -5,7 +5,7 @@ const INTERVAL_MS = 60_000;
 /** In one interval, so that callers cannot fill the log. */
 const WARNINGS_MAX = 100;
 
-/** Logs what a client keeps from its application: once a minute for each text and host. */
+/** Logs problems that a client library does not report to its application, once a minute for each text and host. */
 export class Warnings {
   private logged: Set<string> = new Set();
   private sinceMs: number = -Infinity;

@@ -30,7 +30,7 @@ export interface Credentials {
   readonly certificate?: PeerCertificate | undefined;
 }
 
-/** Fronts use this to identify a caller. It is asked for the right before every operation. */
+/** Identifies callers for the fronts, and checks the caller's right before every operation. */
 export interface AccessRules {
   /** False on a server without authentication, where everybody is ANONYMOUS and may do everything. */
   readonly enforced: boolean;
@@ -49,8 +49,8 @@ export interface AccessRules {
   /** Whether `check` would pass. */
   allows(principal: Principal, right: Right, resource: Resource): boolean;
   /**
-   * Calls `lost` once, when the credential is revoked or expires, or the principal no longer has what it `needs`. Never calls it
-   * before it returns. Returns the function that ends the watch.
+   * Calls `lost` once, when the credential is revoked or expires, or the principal no longer has what it `needs`.
+   * `lost` is never called synchronously. Returns the function that ends the watch.
    */
   watch(principal: Principal, lost: (error: GantryError) => void, needs?: Permission): () => void;
 }

@@ -31,7 +31,7 @@ import { idOfToken } from "../../../common/model/access/tokens.js";
 import type { PrincipalRecords } from "../../../cluster/nameserver/metadata/principals.js";
 import { invalidPageToken } from "../../../cluster/routing/merge-pages.js";
 import { ANONYMOUS, type Principal } from "./access.js";
-import { checkCount, checkEnum, checkKey, checkPage, checkRange, invalidField } from "../checks.js";
+import { checkCount, checkEnum, checkFormat, checkKey, checkPage, checkRange, invalidField } from "../checks.js";
 import type { ApiContext } from "../context.js";
 import { CredentialIndex, newCredential } from "./credentials.js";
 import { fillPage, namesFrom } from "../admin/listing.js";
@@ -154,15 +154,8 @@ export class PrincipalApi {
     const { directory, clock } = this.context;
     this.requireAuthentication(caller);
     checkCredential(request);
-    if (request.expiresInMs > 0n && !directory.allowsFormat(2)) {
-      throw new GantryError(
-        "FORMAT_UNSUPPORTED",
-        "A node of an earlier release would accept this credential for ever.",
-        {
-          hint: "Upgrade every node first, or make one that does not expire.",
-        },
-      );
-    }
+    // A node of an earlier release would accept the credential for ever.
+    if (request.expiresInMs > 0n) checkFormat(directory, "A credential that expires");
     const { record, secret } = newCredential(request, clock.wallMs());
     return directory.principals.change((records: PrincipalRecords) => {
       const known = recordOf(records, request.principal);
@@ -211,7 +204,9 @@ export class PrincipalApi {
     const callers = (unsecured?.list() ?? [])
       .filter(({ open, lastSeenAtMs }) => open > 0 || lastSeenAtMs >= fromMs)
       .map(({ host, lacks, via, open, lastSeenAtMs }) => ({
-        ...{ host, via, open },
+        host,
+        via,
+        open,
         lacksTls: lacks === "tls",
         lastSeenAtMs: BigInt(Math.floor(lastSeenAtMs)),
       }));
@@ -224,7 +219,7 @@ export class PrincipalApi {
   private requireAuthentication(caller: Principal): void {
     if (this.context.access.enforced) {
       if (caller !== ANONYMOUS) return;
-      // What an anonymous caller granted itself would outlast the rollout.
+      // An anonymous caller could otherwise give itself a credential that still works after the rollout.
       throw new GantryError("UNAUTHENTICATED", "Managing principals needs a credential, also during the rollout.", {
         hint: "Get an admin token with: gantry token bootstrap --cluster-key FILE",
       });

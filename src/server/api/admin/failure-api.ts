@@ -17,13 +17,12 @@ import {
   type Selection,
   SelectionSchema,
 } from "../../../../gen/gantry/v1/group_pb.js";
-import { GantryError } from "../../../common/model/errors.js";
 import { commonestErrors, type ErrorTally } from "../../../common/model/reports/error-counts.js";
 import type { GroupRef, Page, ShardApi } from "../../../common/model/shard-api.js";
 import { mergePages, stepThrough } from "../../../cluster/routing/merge-pages.js";
 import { askEach, shardsOf, writeEach } from "../../../cluster/routing/shard-lookup.js";
 import type { Principal } from "../access/access.js";
-import { checkKey, checkPage, checkSelection, narrows } from "../checks.js";
+import { checkFormat, checkKey, checkPage, checkSelection, narrows } from "../checks.js";
 import type { ApiContext } from "../context.js";
 import { total } from "./topic-api.js";
 import { withBodiesCut } from "./listing.js";
@@ -74,7 +73,7 @@ export class FailureApi {
   async retryMessages(_: Principal, request: RetryMessagesRequest): Promise<{ retried: bigint; running: bigint }> {
     const target = this.target(request);
     const { ref, selection, shardIds } = target;
-    // Afterwards, those that were retried would be running too.
+    // Count first: after the retry, the retried messages would be running too.
     const running = await this.countRunning(target);
     const retried = total(
       await writeEach(this.context.shards, shardIds, (shard: ShardApi) => shard.retry(ref, selection)),
@@ -167,7 +166,7 @@ export class FailureApi {
     return { purged, nextPageToken };
   }
 
-  /** It only explains a result, so it never fails the call. */
+  /** The count only explains a result to the operator, so a failure to get it does not fail the call. */
   private async countRunning({ ref, selection, shardIds }: Target): Promise<bigint> {
     const { directory, shards } = this.context;
     if (!directory.allowsFormat(2)) return 0n;
@@ -178,11 +177,7 @@ export class FailureApi {
     const ref = this.context.resolver.group(request.topic, request.group);
     const selection = checkSelection(ref.topic, request.selection);
     // A leader of release 0.1.0 would ignore the field, and act on more messages than were meant.
-    if (selection.error !== undefined && !this.context.directory.allowsFormat(2)) {
-      throw new GantryError("FORMAT_UNSUPPORTED", "selection.error: not every node knows this field yet.", {
-        hint: "Use error_contains until every node is upgraded.",
-      });
-    }
+    if (selection.error !== undefined) checkFormat(this.context.directory, "Selecting by selection.error");
     return { ref, selection, shardIds: shardsOf(ref.topic, selection.queue === undefined ? [] : [selection.queue]) };
   }
 }

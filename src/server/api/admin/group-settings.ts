@@ -14,7 +14,7 @@ import { compileFilter, describeFilter, sameFilter } from "../../../engine/state
 import { GantryError, quote } from "../../../common/model/errors.js";
 import { checkName } from "../../../common/model/names.js";
 import { GROUP_SETTINGS, type Setting, settingOf } from "../../../common/model/settings.js";
-import { checkEnum, checkPosition, enumWord, invalidField, isUnset } from "../checks.js";
+import { checkEnum, checkFormat, checkPosition, enumWord, invalidField, isUnset } from "../checks.js";
 import type { ApiContext } from "../context.js";
 import { checkSettings, type Difference, mergeSettings, settingDifferences, whyNotAllowed } from "./setting-rules.js";
 
@@ -34,9 +34,7 @@ export function checkGroup(asked: Group = create(GroupSchema)): Group {
 
 /** A node of an earlier release would drop the limits, and deliver at full speed. */
 export function checkLimitsAllowed({ directory }: ApiContext, asked: Group): void {
-  if (!isLimited(asked) || directory.allowsFormat(2)) return;
-  const reason = "A group cannot have rate_limit or max_in_flight until the cluster is fully upgraded.";
-  throw new GantryError("FORMAT_UNSUPPORTED", reason, { hint: "Run the same release of Gantry on every node." });
+  if (isLimited(asked)) checkFormat(directory, "A group with rate_limit or max_in_flight");
 }
 
 function merge(base: Group, asked: Group): Group {

@@ -1,11 +1,10 @@
 import { Admin, type ImportProgressRequest } from "../../../../gen/gantry/v1/admin_pb.js";
 import { Mode } from "../../../../gen/gantry/v1/group_pb.js";
 import { shardsOf, writeEach } from "../../../cluster/routing/shard-lookup.js";
-import { GantryError } from "../../../common/model/errors.js";
 import { LIMITS } from "../../../common/model/limits.js";
 import { checkName } from "../../../common/model/names.js";
 import type { Principal } from "../access/access.js";
-import { checkCount, checkQueues, checkRange, invalidField, TIME_MS_MAX } from "../checks.js";
+import { checkCount, checkFormat, checkQueues, checkRange, invalidField, TIME_MS_MAX } from "../checks.js";
 import type { ApiContext } from "../context.js";
 
 function checkProgress({ settled, deadLetters }: ImportProgressRequest): void {
@@ -29,10 +28,7 @@ export class ImportApi {
   async importProgress(_: Principal, request: ImportProgressRequest): Promise<Record<string, never>> {
     const { resolver, directory, shards } = this.context;
     const ref = resolver.group(request.topic, request.group);
-    if (!directory.allowsFormat(2))
-      throw new GantryError("FORMAT_UNSUPPORTED", "A node of release 0.1.0 cannot import progress.", {
-        hint: "Upgrade every node first.",
-      });
+    checkFormat(directory, "Importing progress");
     if (request.member !== "") {
       checkName("member", request.member);
       if (ref.group.settings!.mode !== Mode.BROADCAST)

@@ -34,7 +34,7 @@ export class TransactionApi {
     const view = request.allowPartial ? await viewCluster(directory) : undefined;
     const unavailableShards: number[] = [];
     // A shard that cannot commit would keep the call waiting, so it is not asked.
-    const leavesOut = (id: number, caught?: unknown): boolean => {
+    const skipIfDown = (id: number, caught?: unknown): boolean => {
       const isDown = caught
         ? GantryError.from(caught).retryable
         : view?.conditionOf(directory.shard(id)!) === ShardCondition.UNAVAILABLE;
@@ -58,7 +58,7 @@ export class TransactionApi {
           await Promise.all(readable.splice(0, PREVIEWS_AT_ONCE).map((one) => this.addPreview(shard, one)));
         return { items, nextPageToken: part.nextPageToken };
       },
-      leavesOut,
+      skipIfDown,
     );
     const matches = textMatcher(request.search);
     const transactions = items.filter(

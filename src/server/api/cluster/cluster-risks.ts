@@ -95,8 +95,9 @@ function topicRisks(topics: readonly TopicDefinition[], view: ClusterView): Risk
   const asynchronous: string[] = [];
   for (const { settings, queueShards } of topics) {
     if (settings!.routing === Routing.SINGLE) {
-      if (singles.get(queueShards[0]!)?.push(settings!.name) === undefined)
-        singles.set(queueShards[0]!, [settings!.name]);
+      const names = singles.get(queueShards[0]!) ?? [];
+      names.push(settings!.name);
+      singles.set(queueShards[0]!, names);
     } else if (settings!.replication === Replication.ASYNC) asynchronous.push(settings!.name);
   }
   const risks = view.shards.flatMap(({ id, leader }: ShardRecord): Risk[] => {

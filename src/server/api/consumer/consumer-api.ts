@@ -43,12 +43,12 @@ import { TopicsPull, topicSpread } from "./topics-pull.js";
 import { ownerOf } from "../access/ownership.js";
 import { publishGroup } from "../publish.js";
 
-/** Cuts between characters. */
+/** Shortens the text to `bytesMax` bytes of UTF-8, without splitting a character. */
 function cutToBytes(text: string, bytesMax: number): string {
   return text.slice(0, new TextEncoder().encodeInto(text, new Uint8Array(bytesMax)).read);
 }
 
-/** Returns the group that it asks for. */
+/** Checks a pull's fields, and returns the group settings that it asks for. */
 function checkPull(request: PullRequest): Group {
   const { topic, group: name, mode, order, filter, start } = request;
   const asked = checkGroup(create(GroupSchema, { topic, name, mode, order, filter, start }));
@@ -69,6 +69,7 @@ function demandOf(request: PullRequest): { concurrency: number; max: Amount } {
 /** The operations of the Consumer service. */
 export class ConsumerApi {
   private readonly remoteShares: RemoteShares = new RemoteShares();
+  /** How many topics this node's pulls of many topics follow together. */
   private readonly load: { topics: number } = { topics: 0 };
 
   constructor(private readonly context: ApiContext) {}
@@ -195,7 +196,7 @@ export class ConsumerApi {
     return this.settle(principal, request, { kind: "release", leavingMembers: members, endsPull: endPull });
   }
 
-  /** The shard knows whose each lease is, and a lease ends with its owner's right to the group. */
+  /** Any right to consume is enough. The shard checks who owns each lease, and losing the right to a group ends its leases. */
   checkMaySettle(principal: Principal): void {
     this.context.access.check(principal, "consume", ANY_TOPIC);
   }

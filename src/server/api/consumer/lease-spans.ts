@@ -18,7 +18,7 @@ export interface LeaseList {
   readonly ranges: readonly LeaseRange[];
 }
 
-/** In the order given, with neighbours joined. */
+/** Parses a request's leases and ranges into spans, in the order given. Consecutive leases share a span. */
 export function checkLeases({ leases, ranges }: LeaseList): LeaseSpan[] {
   checkCount("leases", leases.length + ranges.length, LIMITS.leasesPerCall, "leases and ranges");
   const spans: { member: string; first: number; count: number }[] = [];
@@ -58,7 +58,7 @@ export interface Settled {
   readonly refused?: RefusedLeases[];
 }
 
-/** Those of the handles that lie in the spans. */
+/** The handles whose leases are in one of the spans. */
 function handlesIn(spans: readonly LeaseSpan[], handles: readonly string[]): string[] {
   if (spans.length === 0) return [];
   const byMember = new Map<string, RangeSet>();
@@ -72,7 +72,10 @@ function handlesIn(spans: readonly LeaseSpan[], handles: readonly string[]): str
   });
 }
 
-/** As many handles as a call may name fit one response. Ranges get the room that is left, and the rest are counted. */
+/**
+ * Builds the answer for the stale `spans`. The stale handles always fit one response. Ranges fill the room that is left,
+ * and the leases of the ranges that do not fit are only counted.
+ */
 export function listStale(spans: readonly LeaseSpan[], handles: readonly string[]): Settled {
   const staleLeases = handlesIn(spans, handles);
   let roomBytes = staleLeases.reduce((room, handle) => room - handle.length - HANDLE_FRAMING_BYTES, STALE_BYTES_MAX);

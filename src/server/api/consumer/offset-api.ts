@@ -56,7 +56,7 @@ function unpack(shard: number, queue: number, { runs, next, earliest, end, isMov
   return { shard, messages, next, earliest, end, isMoved };
 }
 
-/** Offsets and times must be whole numbers from 0. Queues are checked here. */
+/** The caller must check that offsets and times are whole numbers from 0. This class checks queues. */
 export class OffsetApi {
   constructor(private readonly context: ApiContext) {}
 
@@ -152,7 +152,7 @@ export class OffsetApi {
     await this.call(Offsets.method.sendBack, this.groupFor(principal, name), failed.queue, failed);
   }
 
-  /** For each shard: its part of the queues, and those of them that the client holds afterwards. */
+  /** Returns one entry for each shard: the queues that it was asked to lock, and those that the client then holds. */
   lock(principal: Principal, name: GroupName, lock: Fields<"lock">): { queues: number[]; held: Promise<number[]> }[] {
     const topic = this.topicFor(principal, name);
     for (const queue of lock.queues) checkQueue("queue", topic, queue);
@@ -164,7 +164,7 @@ export class OffsetApi {
     });
   }
 
-  /** The list is kept beside the topic's first queue. It checks no right: the caller has checked each client's. */
+  /** Reports a group's clients to the shard of queue 0, which keeps the list. The caller has checked each client's right. */
   async announce({ topic, group }: GroupName, announcement: Fields<"announce">): Promise<AnnounceResponse> {
     const subject = { topic: this.context.resolver.topic(topic) };
     return this.call(Offsets.method.announce, subject, 0, { ...announcement, groupName: group });

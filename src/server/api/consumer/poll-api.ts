@@ -17,20 +17,20 @@ import { publishGroup } from "../publish.js";
 export interface PollingOptions {
   /** Its topic, name and filter, which an existing group must match, and the settings for a new one. */
   readonly group: Group;
-  /** Shown to operators. In a broadcast group the member goes without, and starts at the latest message. */
+  /** The name shown to operators. In a broadcast group it is not used: the member starts at the latest message. */
   readonly member: string;
   /** Fail rather than create the group. */
   readonly mustExist?: boolean;
   /**
-   * For a member that fetches by offset under this id. Its polls get only retries, whose leases last as long as the group
-   * allows. It is present from now on, unless it is refused.
+   * Set for a member that fetches its messages by offset, under this id. Its polls get only retries, whose leases last
+   * as long as the group allows. Such a member joins at once, and stays until it leaves or `refused` is called.
    */
   readonly byOffset?: { readonly id: string; refused(error: GantryError): void };
 }
 
 /** A member that outlives its calls. Its leases are settled like any others, and last until it leaves. */
 export interface Poller extends Pick<PolledMember, "isIdle" | "release" | "leave"> {
-  /** As they are now. */
+  /** The group's current settings. */
   settings(): Group;
   poll(principal: Principal, request: PollRequest): Promise<ReceivedMessage[]>;
 }
@@ -69,7 +69,7 @@ export class PollApi {
         { ...joining, id: newPullId(byOffset?.id ?? randomId()), owner: ownerOf(access, principal) },
       );
     let member = newMember();
-    /** By each credential that it has polled with. They last between polls, as its leases do. */
+    /** One watch for each credential that has polled. Leases last between polls, so a revocation must end them then too. */
     const watches = new Map<string | undefined, () => void>();
     let hasLeft = false;
     const leave = (reason: "lost" | "stopped"): void => {

@@ -18,7 +18,7 @@ async function introduce(shard: ShardApi, ref: GroupRef, name: string, clock: Cl
   membership.leave("stopped");
 }
 
-/** A shard holds messages only for the broadcast members that it has met, so one that a topic gains is told of them. */
+/** Registers a topic's named broadcast members on its new shards. A shard keeps messages only for members it knows. */
 export async function spreadMembers(
   { shards, directory, clock }: Pick<ApiContext, "shards" | "directory" | "clock">,
   topic: TopicDefinition,

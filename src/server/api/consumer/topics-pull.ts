@@ -23,20 +23,20 @@ import { ANY_TOPIC, checkWhileOpen, type Principal } from "../access/access.js";
 import { checkFormat, checkRange, invalidField, isUnset, TIME_MS_MAX } from "../checks.js";
 import type { ApiContext } from "../context.js";
 
-/** Each may wait for the name server's store and for a commit. */
+/** Each join may wait for the name server's store and for a commit. */
 const JOINS_AT_ONCE = 32;
-/** How soon it sees a change of rights, and tries again to join a topic whose shards were away. */
+/** How soon a pull notices a change of rights, and tries again to join a topic whose shards were unavailable. */
 const REVIEW_MS = 500;
 
 const EARLIEST = create(PositionSchema, { place: { case: "edge", value: Edge.EARLIEST } });
 
 export interface TopicsPullDeps extends Pick<ApiContext, "access" | "directory" | "resolver" | "clock"> {
-  /** Of all this node's pulls. */
+  /** How many topics all of this node's pulls follow. */
   readonly load: { topics: number };
   pullOne(request: PullRequest, responses: ResponseStream): Promise<void>;
 }
 
-/** What the stream knows of one topic, for as long as that exists. */
+/** What the stream knows of one topic, until the topic is deleted. */
 interface Followed {
   topic: TopicDefinition;
   readonly start: Position | undefined;
@@ -57,7 +57,7 @@ export class TopicsPull {
   /** By name. */
   private readonly followed: Map<string, Followed> = new Map();
   private readonly toJoin: Set<Followed> = new Set();
-  /** The matching topics that existed at the start, and that it did not take then. */
+  /** The matching topics that existed at the start, and that the stream did not follow then. */
   private readonly earlierIds: Set<string> = new Set();
   private readonly beganAtMs: bigint;
   private readonly resumes: boolean;
@@ -96,7 +96,7 @@ export class TopicsPull {
     if (responses.closed) return;
     const unwatchTopics = directory.watchTopics((topic: TopicDefinition): void => {
       if (!this.patterns.matches(topic.settings!.name)) return;
-      this.see(topic, this.laterStart(topic));
+      this.consider(topic, this.laterStart(topic));
       // The name server is in the middle of a change.
       queueMicrotask((): void => this.joinMore());
     });
@@ -112,13 +112,16 @@ export class TopicsPull {
       followed.clear();
     });
     for (const topic of this.matching()) {
-      this.see(topic, this.resumes ? this.earlierStart(topic) : this.request.start);
+      this.consider(topic, this.resumes ? this.earlierStart(topic) : this.request.start);
       if (!followed.has(topic.settings!.name)) this.earlierIds.add(topic.id);
     }
     this.joinMore();
   }
 
-  /** A name is treated as in a pull of one topic. A pattern that no rule reaches would wait for ever. */
+  /**
+   * Checks each plain name as a pull of one topic would. Refuses a pattern under which the caller may consume no topic,
+   * because that pull would wait for ever.
+   */
   private async checkTopics(): Promise<void> {
     const { access, resolver } = this.deps;
     const { principal, request, patterns } = this;
@@ -143,8 +146,8 @@ export class TopicsPull {
     return [...candidates].flatMap((name) => directory.topic(name) ?? []);
   }
 
-  /** A topic matches, and may be new or changed. One that the caller has no right to is passed over in silence. */
-  private see(topic: TopicDefinition, start: Position | undefined): void {
+  /** Follows a matching topic, which may be new or changed. Skips it silently if the caller may not consume it. */
+  private consider(topic: TopicDefinition, start: Position | undefined): void {
     const { name } = topic.settings!;
     let one = this.followed.get(name);
     if (one && one.topic.id !== topic.id) one = this.forget(one);
@@ -180,7 +183,7 @@ export class TopicsPull {
     return undefined;
   }
 
-  /** It has been deleted. */
+  /** Stops following a topic that has been deleted. */
   private forget(one: Followed): undefined {
     const { name } = one.topic.settings!;
     one.responses?.end(topicNotFound(name));
@@ -201,14 +204,14 @@ export class TopicsPull {
     return group ? `${group.id}.${group.version}` : "";
   }
 
-  /** Where the group of a topic starts that the stream did not have at first. */
+  /** Where a new group starts, in a topic that the stream did not follow from its beginning. */
   private laterStart(topic: TopicDefinition): Position | undefined {
     if (this.earlierIds.has(topic.id)) return this.earlierStart(topic);
     const { start } = this.request;
     return start?.place.case === "timeMs" ? start : EARLIEST;
   }
 
-  /** For a topic that may be older than the consumer, "the latest message" is the latest when that began. */
+  /** For a topic that may be older than the consumer, "the latest message" means the time when the consumer began. */
   private earlierStart({ id }: TopicDefinition): Position | undefined {
     const { start, group, member } = this.request;
     const mode = this.deps.directory.group(id, group)?.settings!.mode ?? this.request.mode;
@@ -221,7 +224,7 @@ export class TopicsPull {
     this.reviewTimer ??= this.deps.clock.after(REVIEW_MS, (): void => {
       this.reviewTimer = undefined;
       for (const [name, one] of this.followed) if (!this.deps.directory.topic(name)) this.forget(one);
-      for (const topic of this.matching()) this.see(topic, this.laterStart(topic));
+      for (const topic of this.matching()) this.consider(topic, this.laterStart(topic));
       this.joinMore();
     });
   }
@@ -244,7 +247,7 @@ export class TopicsPull {
   private async join(one: Followed): Promise<void> {
     const { request, deps } = this;
     const { name: topic } = one.topic.settings!;
-    // The pull would create the topic again.
+    // The topic has been deleted, and pulling would create it again.
     if (deps.directory.topic(topic)?.id !== one.topic.id) return this.forget(one);
     const responses = new TopicResponses(topic, this.responses, (error) => this.left(one, error));
     one.responses = responses;
@@ -269,10 +272,10 @@ export class TopicsPull {
     one.refusal = { error, group: this.groupVersion(one) };
     if (error.retryable) this.reviewSoon();
     // A shard fixes a start at the latest message only when it is reached, so the pull must not begin without it.
-    const mayPass = error.retryable
+    const isTolerable = error.retryable
       ? this.request.start?.place.value !== Edge.LATEST
       : error.code === "TOPIC_NOT_FOUND";
-    if (!isRepeat) this.report(name, error, mayPass);
+    if (!isRepeat) this.report(name, error, isTolerable);
     if (this.isDraining) this.drained();
   }
 
@@ -282,9 +285,9 @@ export class TopicsPull {
     if (![...this.followed.values()].some(({ responses }) => responses)) this.responses.end();
   }
 
-  /** A new consumer fails at once, as it would with one topic. A running one must not stop for one topic's sake. */
-  private report(topic: string, error: GantryError, mayPass: boolean = false): void {
-    if (mayPass || this.isStarted || this.resumes) this.write({ topic, topicError: errorToProto(error) });
+  /** An error ends a consumer that is starting, as it would with one topic. A running consumer is told, and goes on. */
+  private report(topic: string, error: GantryError, isTolerable: boolean = false): void {
+    if (isTolerable || this.isStarted || this.resumes) this.write({ topic, topicError: errorToProto(error) });
     else this.responses.end(error);
   }
 

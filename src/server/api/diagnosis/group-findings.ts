@@ -57,7 +57,7 @@ function* failureFindings(group: Group, digest: GroupDigest, nowMs: number): Gen
     });
   }
   for (const blocker of blockers) yield blockerFinding(group, blocker, nowMs);
-  // Deferred ones are named last, so with one of those every failed one has been named.
+  // Deferred blockers are listed last. So if the list has one, it already has every failed blocker.
   if (blockerCount > blockers.length && blockers.length > 0 && blockers.length === digest.blockers.length) {
     yield finding(
       blockerKind(blockers.at(-1)!, nowMs),
@@ -144,7 +144,7 @@ function progressFinding(group: Group, digest: GroupDigest, others: readonly Fin
   }
   const limited = limitFinding(group, digest, seeOldest);
   if (limited) return [limited];
-  // A message that a member has put off may be as old as it likes.
+  // The age of a deferred message is no sign of trouble.
   const isDeferred = digest.deferred > 0 && ready === 0;
   const isExplained = isDeferred || others.some((one) => needsAttention(one) && one.kind !== "dead-letters");
   if (!isExplained && backlog > 0 && oldestStoredAtMs > 0 && nowMs - oldestStoredAtMs > BEHIND_MS) {

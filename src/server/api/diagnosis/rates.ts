@@ -1,7 +1,7 @@
 /** A shorter interval would give noise, and a longer one says nothing about now. */
 const INTERVAL_MS_MIN = 1000;
 const INTERVAL_MS_MAX = 60_000;
-/** A counter that rises by this much has crossed a jump in the offsets. */
+/** A counter that rises by this much reflects a jump in the offsets, not traffic, so it gives no rate. */
 const JUMP_OFFSETS_MIN = 1e8;
 
 interface Reading {

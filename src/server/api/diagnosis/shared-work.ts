@@ -1,8 +1,9 @@
 import type { Clock } from "../../../common/util/clock.js";
 
+/** After a run, the rest lasts this many times as long as the work took. */
 const REST_PER_WORK = 9;
 const REST_MS_MAX = 15_000;
-/** Runs that cut a rest short owe theirs too. While they owe more than this, no rest is cut short. */
+/** A run that starts early adds its rest to a debt. While that debt is above this, no run starts early. */
 const OWED_MS_MAX = 30_000;
 
 export interface Work<Result> {
@@ -19,7 +20,7 @@ export class SharedWork<Result> {
   /** Infinity during a run. */
   private restsUntilMs: number = 0;
   private owesUntilMs: number = 0;
-  /** All so far, and those before the latest run began. */
+  /** How many changes there have been, and how many of them came before the latest run began. */
   private changes: number = 0;
   private changesSeen: number = 0;
 

@@ -1,5 +1,4 @@
 /** Asks every shard for its figures, and works out each topic's and group's. */
-import { keySpread } from "../../../cluster/nameserver/placement/spread-queues.js";
 import { create } from "@bufbuild/protobuf";
 import type { GroupDigest, ShardSurvey, TopicDigest } from "../../../../gen/gantry/peer/v1/survey_pb.js";
 import type { GroupDefinition, TopicDefinition } from "../../../../gen/gantry/store/v1/definitions_pb.js";
@@ -13,6 +12,7 @@ import {
 } from "../../../../gen/gantry/v1/diagnosis_pb.js";
 import { ShardCondition } from "../../../../gen/gantry/v1/name_server_pb.js";
 import type { Topic } from "../../../../gen/gantry/v1/topic_pb.js";
+import { keySpread } from "../../../cluster/nameserver/placement/spread-queues.js";
 import { requireShard, shardsOf } from "../../../cluster/routing/shard-lookup.js";
 import { GantryError } from "../../../common/model/errors.js";
 import { mergeDigests } from "../../../common/model/reports/digests.js";
@@ -41,7 +41,7 @@ export interface SurveyedTopic {
 export interface Survey {
   readonly timeMs: number;
   readonly cluster: ClusterView;
-  /** By name, as are their groups. */
+  /** Sorted by name, as are their groups. */
   readonly topics: readonly SurveyedTopic[];
   /** The shards that gave no figures, and why. */
   readonly silent: ReadonlyMap<number, string>;
@@ -70,7 +70,7 @@ export class Surveyor {
     const answers = new Map<number, ShardFigures>();
     const silent = new Map<number, string>();
     const askedMs = this.clock.monotonicMs();
-    // Waiting for a shard that never answers is no work.
+    // Time spent waiting for a shard that never answers does not count as work.
     let workMs = 0;
     const ask = async (shard: ShardRecord): Promise<void> => {
       if (cluster.conditionOf(shard) === ShardCondition.UNAVAILABLE) return void silent.set(shard.id, "");

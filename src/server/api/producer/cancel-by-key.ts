@@ -17,8 +17,9 @@ import type { ApiContext } from "../context.js";
 const OUTBOX_CALL_MS_MAX = 3000;
 
 /**
- * The consumer of one message of an atomic step may cancel a timer of that step, which can still be in any shard's outbox.
- * A shard that is down is passed over, or it would stop the cancellations of every topic.
+ * Waits for every shard's outbox to deliver what it holds for the topic, and returns true if one has not. An atomic step
+ * may send a message and a timer, and the message's consumer may cancel the timer while that is still in an outbox.
+ * A shard that is down is skipped, because it would otherwise stop the cancellations of every topic.
  */
 async function areOutboxesBehind({ shards, clock }: ApiContext, topic: TopicDefinition): Promise<boolean> {
   const request = create(AwaitOutboxRequestSchema);

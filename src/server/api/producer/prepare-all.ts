@@ -1,4 +1,4 @@
-/** Prepares a transaction of several messages. It is one half message, the first, which carries the others. */
+/** Prepares a transaction of several messages. The first is stored as a half message, and carries the others. */
 import type { MessageInitShape } from "@bufbuild/protobuf";
 import type { TopicDefinition } from "../../../../gen/gantry/store/v1/definitions_pb.js";
 import type { BatchSequence, PrepareAllResponseSchema } from "../../../../gen/gantry/v1/producer_pb.js";
@@ -29,7 +29,7 @@ interface Batch {
   readonly messages: IncomingMessage[];
 }
 
-/** One batch for each topic, the first message's first. Throws if any message is refused. */
+/** Returns one batch for each topic, starting with the first message's topic. Throws if any message is refused. */
 function batchesOf(lists: PrepareAll["topics"], targets: Targets, nowMs: number): Batch[] {
   const batches = new Map<string, Batch>();
   for (const { topic: name, messages } of lists) {
@@ -44,7 +44,10 @@ function batchesOf(lists: PrepareAll["topics"], targets: Targets, nowMs: number)
   return [...batches.values()];
 }
 
-/** Only one shard knows a resend. So it follows from the request alone, and from queues that the topic has always had. */
+/**
+ * A resend must reach the same shard as the first try, since no other shard would recognize it. So the choice depends
+ * only on the request, and on the queues that the topic was created with.
+ */
 function shardFor(
   { queueShards, keyQueues }: TopicDefinition,
   first: IncomingMessage,

@@ -15,7 +15,7 @@ import { errorToProto } from "../../../common/model/encoding/error-proto.js";
 import { type ErrorCode, GantryError, quote, withOutcome } from "../../../common/model/errors.js";
 import { KeyOrder } from "../../../common/model/messages/key-order.js";
 import { LIMITS } from "../../../common/model/limits.js";
-import { type IncomingMessage } from "../../../common/model/encoding/message-scan.js";
+import type { IncomingMessage } from "../../../common/model/encoding/message-scan.js";
 import { checkName, noSuchQueue } from "../../../common/model/names.js";
 import type { SendOutcome } from "../../../common/model/encoding/send-results.js";
 import type { BatchPart } from "../../../common/model/shard-api.js";
@@ -105,8 +105,11 @@ function refuseUnknownQueues(topic: TopicDefinition, messages: Send["messages"])
   }
 }
 
-/** The shard can learn of a deletion before this node does. A later try finds out which topic it was. */
-function withoutBlamingAll(caught: unknown): never {
+/**
+ * A shard can learn that a topic is deleted before this node does, and its error would fail every topic of the batch.
+ * So the client is told to retry. By then this node knows which topic is gone.
+ */
+function retryAfterDeletion(caught: unknown): never {
   const { code, reason, outcomeUnknown } = GantryError.from(caught);
   if (code !== "TOPIC_NOT_FOUND") throw caught;
   throw new GantryError("UNAVAILABLE", reason, { hint: "Send the batch again.", retryable: true, outcomeUnknown });
@@ -116,7 +119,10 @@ function isResend(sequence: BatchSequence | undefined): sequence is BatchSequenc
   return sequence !== undefined && sequence.resendAgeMs > 0n;
 }
 
-/** A resend cannot change its shard, so it would be refused for ever if it were only told to get the route again. */
+/**
+ * A resend must go to the shard of its first try. If the topic has left that shard, a retryable error would make the
+ * client resend for ever, so this error is final.
+ */
 function checkResentTopic(topic: TopicDefinition, sequence: BatchSequence | undefined): void {
   if (!isResend(sequence) || shardsOf(topic).includes(sequence.shard)) return;
   const reason = `Topic ${quote(topic.settings!.name)} no longer has a queue on shard ${sequence.shard}.`;
@@ -151,9 +157,13 @@ export class ProducerApi {
   }
 
   /**
-   * One outcome for each message, topic after topic. A topic that cannot be sent to refuses the whole batch, so that the
-   * shard refuses the later batches too, and none of their messages overtakes one of these. But a resend cannot
-   * leave a deleted topic out, and only the shard knows whether it is stored, so there only that topic's messages fail.
+   * Returns one outcome for each message, topic after topic.
+   *
+   * If one topic cannot be sent to, the whole batch is refused. The shard then refuses the producer's later batches too,
+   * so none of their messages overtakes one of these.
+   *
+   * A resend with a deleted topic is the exception. It cannot leave that topic out, and only the shard knows whether
+   * the first try was stored. So the batch goes on to the shard, and only the deleted topic's messages fail.
    */
   async sendMixed(principal: Principal, { topics, sequence }: MixedSend): Promise<SendOutcome[] | TopicRefusal> {
     const { access, resolver, shards, clock, directory } = this.context;
@@ -167,9 +177,10 @@ export class ProducerApi {
     const named = new Set<string>();
     let deleted: TopicRefusal | undefined;
     for (const send of topics) {
-      if (named.size === named.add(send.topic).size) {
+      if (named.has(send.topic)) {
         throw invalidField("topics", `it names ${quote(send.topic)} twice`, "Put a topic's messages together.");
       }
+      named.add(send.topic);
       try {
         access.check(principal, "send", { topic: send.topic });
         checkMessages(send, nowMs, true);
@@ -192,7 +203,7 @@ export class ProducerApi {
     parts.push({ topic: last.topic, end: messages.length });
     const owner = ownerOf(access, principal);
     const batch = { topic: parts[0]!.topic, parts, messages, owner, sequence: ownSequence(owner, sequence) };
-    return sendVia(shards, sequence.shard, batch).catch(withoutBlamingAll);
+    return sendVia(shards, sequence.shard, batch).catch(retryAfterDeletion);
   }
 
   prepareAll(principal: Principal, request: PrepareAll): ReturnType<typeof prepareAll> {
@@ -206,7 +217,7 @@ export class ProducerApi {
     checkEnum("outcome", OutcomeSchema, outcome);
     if (outcome === Outcome.UNSPECIFIED)
       throw invalidField("outcome", "it is missing", "Use OUTCOME_COMMIT or OUTCOME_ROLLBACK.");
-    // A leader that knows only format version 1 would take it for an end.
+    // A leader that knows only format version 1 would end the transaction on this outcome.
     if (outcome === Outcome.UNKNOWN && !directory.allowsFormat(2)) return create(EndTransactionResponseSchema);
     const shard = shards.shard(messageId.shard);
     if (shard) return shard.endTransaction(messageId, outcome, callerOf(access, principal));
@@ -223,7 +234,7 @@ export class ProducerApi {
     if (transactions.length > LIMITS.outcomesPerCall) {
       throw tooLarge("transactions", transactions.length, LIMITS.outcomesPerCall, "outcomes", "Use several calls.");
     }
-    // Each reads its message, which may be large, so one that is named twice is done once.
+    // Ending a transaction reads its message, which may be large. So a repeated entry shares the first one's result.
     const begun = new Map<string, Promise<EndTransactionResponse | GantryError>>();
     const ends = await Promise.all(
       transactions.map((request: EndTransactionRequest) => {

@@ -1,4 +1,7 @@
-/** Paces each principal's sends on one node. A batch of any size goes once those before it are paid for. */
+/**
+ * Holds each principal's sends on one node to its quota. A send adds its size to the principal's debt, which shrinks at
+ * the quota's rate. The next send, of any size, may go once the debt is paid. Waiting sends go in the order they came.
+ */
 import type { Quota } from "../../../../gen/gantry/v1/access_pb.js";
 import type { Clock } from "../../../common/util/clock.js";
 import { GantryError, quote } from "../../../common/model/errors.js";
@@ -40,7 +43,7 @@ interface Account {
 
 const UNITS = ["messages", "bytes"] as const;
 
-/** For each millisecond. Zero is no limit. */
+/** The rate per millisecond. Zero means no limit. */
 function rateOf(quota: Quota | undefined, unit: keyof Amounts): number {
   return Number((unit === "messages" ? quota?.messagesPerSecond : quota?.bytesPerSecond) ?? 0) / 1000;
 }
@@ -67,7 +70,7 @@ export class Quotas {
     private readonly clock: Clock,
   ) {}
 
-  /** Undefined if the send may go now. Otherwise it resolves in the order of the calls. Throws to refuse. */
+  /** Returns undefined if the send may go now, and otherwise a promise of its turn. Throws to refuse the send. */
   pace({ name }: Principal, demand: Demand): Promise<void> | undefined {
     const quota = this.quotaOf(name);
     const known = this.accounts.get(name);

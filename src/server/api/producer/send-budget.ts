@@ -2,15 +2,15 @@ import { atLimit } from "../../../common/model/at-limit.js";
 import type { Clock } from "../../../common/util/clock.js";
 
 const MIB = 1024 * 1024;
-/** At this, streams stop reading. */
+/** When this much is held, streams stop reading. */
 const STREAM_PAUSE_BYTES = 32 * MIB;
-/** A stream that was waiting for a batch still gets it. Should very many do so at once, they are refused. */
+/** A paused stream may still receive one batch. If very many streams do so at once, batches past this are refused. */
 const STREAM_REFUSAL_BYTES = 256 * MIB;
 /** A unary send cannot be paused, so past this it is refused, unless its connection has less than its share. */
 const UNARY_REFUSAL_BYTES = 64 * MIB;
 /** What a connection may have waiting, whatever the others have. */
 export const ASSURED_BYTES: number = 64 * 1024;
-/** Each may bring a whole batch, so not all are woken at once. */
+/** Each stream that is woken may read a whole batch, so only a few are woken in one turn of the event loop. */
 const WAKES_PER_TURN = 4;
 /** Roughly what a batch and a message hold in memory beside their bytes, until they are answered. */
 const BATCH_OVERHEAD_BYTES = 2048;
@@ -31,7 +31,7 @@ export class SendBudget {
     return this.byClient.get(client) ?? 0;
   }
 
-  /** Holds the bytes until `work` has ended. It starts within the call, unless there is no room. */
+  /** Holds the bytes until `work` has ended. `work` starts before this returns. Rejects if there is no room. */
   async holding<Result>(client: string, bytes: number, work: () => Promise<Result>): Promise<Result> {
     this.take(client, bytes);
     try {

@@ -49,13 +49,13 @@ export function checkStep(
   return size;
 }
 
-/** A failure that may pass is no verdict on the topic, so it fails the whole step. */
+/** A final error refuses only the topic's messages. A retryable one is thrown again, and fails the whole step. */
 function asRefusal(caught: unknown): GantryError {
   if (caught instanceof GantryError && !caught.retryable) return caught;
   throw caught;
 }
 
-/** A promise only while a topic is being created. */
+/** Looks up the topics of the lists. Returns a promise only if one must be created first, or a look-up failed. */
 export function findTargets(
   { access, resolver }: ApiContext,
   principal: Principal,

@@ -27,7 +27,7 @@ function hasBody(schema: DescMessage): boolean {
 
 function fieldsLeadingToBodies(schema: DescMessage): DescField[] {
   if (!fieldsToBodies.has(schema)) {
-    // A message that holds its own type finds this, and goes no deeper.
+    // This placeholder ends the recursion for a message that contains its own type.
     fieldsToBodies.set(schema, []);
     const leads = ({ message, fieldKind, oneof }: DescField): boolean =>
       !!message && fieldKind !== "map" && !oneof && (hasBody(message) || fieldsLeadingToBodies(message).length > 0);
@@ -80,7 +80,7 @@ const VALUES_MAX = 2 * LIMITS.requestItems;
 /** Stepping through this many bytes costs about as much as one search. */
 const SHORT_STRING_BYTES = 32;
 
-/** At or past the end of the text if there is none. */
+/** The position of the quote that ends a string. It is at or past the end of the text if there is none. */
 function closingQuote(text: Buffer, opening: number): number {
   for (let at = opening + 1; at < text.length; at++) {
     for (const until = at + SHORT_STRING_BYTES; at < until; at++) {

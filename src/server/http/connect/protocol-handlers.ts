@@ -23,7 +23,10 @@ const TIMEOUT_MS_MAX = 2 ** 31 - 1;
 /** No header about compression is among them: zlib would share its threads with the disk, so responses have none. */
 const PROTOCOL_HEADERS = ["connect-timeout-ms", "grpc-timeout"];
 
-/** An unknown field is written as its tag and then its data, unchecked, so one field can hold any bytes that start like a tag, as "{" does. */
+/**
+ * A message that encodes to exactly these bytes. The library writes an unknown field as its tag and then its data, with
+ * no check. So one unknown field can carry any bytes that begin with a valid tag, as JSON's "{" does.
+ */
 function verbatim(encoded: Buffer): Message {
   const message = create(EmptySchema);
   if (encoded.length === 0) return message;

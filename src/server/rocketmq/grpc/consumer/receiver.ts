@@ -37,7 +37,7 @@ const NOTHING_NEW = toStatus(new Refusal(Code.MESSAGE_NOT_FOUND, "There is no ne
 type Frame = MessageInitShape<typeof ReceiveMessageResponseSchema>;
 type Responses = ServerStream<typeof ReceiveMessageResponseSchema>;
 
-/** A subscription keeps the expression and the attempt's id. */
+/** A subscription keeps the expression and the attempt's id in memory, so both need a bound. */
 function checkSizes({ filterExpression, attemptId = "" }: ReceiveMessageRequest): void {
   if ((filterExpression?.expression.length ?? 0) > EXPRESSION_CHARACTERS_MAX) {
     const text = `The filter expression is over the limit of ${EXPRESSION_CHARACTERS_MAX} characters. Shorten it.`;
@@ -57,11 +57,7 @@ function waitMsOf({ longPollingTimeout }: ReceiveMessageRequest, leftMs: number)
 }
 
 export class Receiver {
-  private readonly deps: { polls: PollApi; sessions: Sessions; clock: Clock; logger: Logger };
-
-  constructor(deps: Receiver["deps"]) {
-    this.deps = deps;
-  }
+  constructor(private readonly deps: { polls: PollApi; sessions: Sessions; clock: Clock; logger: Logger }) {}
 
   /** The frames of one batch. */
   async receive(caller: GatewayCaller, request: ReceiveMessageRequest, stream: Responses): Promise<Frame[]> {

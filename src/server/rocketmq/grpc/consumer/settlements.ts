@@ -51,7 +51,7 @@ export async function acknowledge(
   return { status: overall(entries), entries };
 }
 
-/** From a push consumer it is a failed attempt, and the group's backoff replaces the time asked for. */
+/** A push consumer makes this call to report a failed attempt. The group's backoff then replaces the time it asks for. */
 export async function changeInvisibleTime(
   { consumer, polls }: Api,
   { principal, topicOf }: GatewayCaller,

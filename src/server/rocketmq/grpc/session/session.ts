@@ -21,7 +21,7 @@ import { toMs } from "../time.js";
 
 /** For one client: topics that it answers check-backs of, and subscriptions. */
 const TOPICS_MAX = 1024;
-/** Clients wait a second after a failed receive, so one that comes sooner is on a connection that did not break. */
+/** Clients wait a second after a failed receive. So a receive that comes sooner shows that the connection is intact. */
 const LOSS_GRACE_MS = 300;
 
 /** A client's membership of one group. */
@@ -145,7 +145,10 @@ export class Session {
     this.subscriptions.clear();
   }
 
-  /** A proxy on the way may cut a quiet stream alone. A broken connection ends the client's receives too. */
+  /**
+   * The Telemetry stream has ended, but a proxy may have cut just that quiet stream. A broken connection would end the
+   * client's receives too. So the client leaves its groups only if it has no receive open, and begins none soon.
+   */
   private departUnlessReceiving(reason: "lost" | "stopped"): void {
     this.endCheckBacks();
     const { begun } = this.receives;
