@@ -17,16 +17,24 @@ import type { ApiContext } from "../context.js";
 const OUTBOX_CALL_MS_MAX = 3000;
 
 /**
- * Waits for every shard's outbox to deliver what it holds for the topic, and returns true if one has not. An atomic step
- * may send a message and a timer, and the message's consumer may cancel the timer while that is still in an outbox.
- * A shard that is down is skipped, because it would otherwise stop the cancellations of every topic.
+ * Waits for every shard's outbox to deliver what it holds for the topic. An atomic step may send a message and a timer,
+ * and the message's consumer may cancel the timer while that is still in an outbox. Returns an error if one may be left.
  */
-async function areOutboxesBehind({ shards, clock }: ApiContext, topic: TopicDefinition): Promise<boolean> {
+async function awaitOutboxes({ shards, clock }: ApiContext, topic: TopicDefinition): Promise<GantryError | undefined> {
   const request = create(AwaitOutboxRequestSchema);
   const ask = (id: number): Promise<AwaitOutboxResponse> =>
     callWithRetries(shards, id, (shard) => shard.administer(TopicCalls.method.awaitOutbox, { topic }, request));
-  const answers = shards.shardIds().map((id) => within(clock, OUTBOX_CALL_MS_MAX, ask(id)).catch(() => undefined));
-  return (await Promise.all(answers)).some((answer) => answer?.isBehind);
+  const ids = shards.shardIds();
+  const answers = await Promise.all(ids.map((id) => within(clock, OUTBOX_CALL_MS_MAX, ask(id)).catch(() => undefined)));
+  const at = answers.findIndex((answer) => !answer || answer.isBehind);
+  if (at < 0) return undefined;
+  const reason = answers[at]
+    ? `Shard ${ids[at]} still has messages for the topic in its outbox.`
+    : `Shard ${ids[at]} does not answer, and its outbox may hold a delayed message with this key.`;
+  return new GantryError("UNAVAILABLE", reason, {
+    hint: "Try again. If that keeps failing, see: gantry cluster status",
+    retryable: true,
+  });
 }
 
 /** Cancels the pending delayed messages with a lookup key, on every shard of their topic. */
@@ -39,7 +47,7 @@ export async function cancelByKey(
   checkKey("lookup_key", lookupKey);
   checkFormat(directory, "Cancelling by lookup key");
   const topic = resolver.topic(name);
-  const isBehind = await areOutboxesBehind(context, topic);
+  const outboxFailure = await awaitOutboxes(context, topic);
   let count = 0n;
   const cancelAll = async (shardId: number): Promise<void> => {
     let pageToken = "";
@@ -55,13 +63,7 @@ export async function cancelByKey(
   };
   const results = await Promise.allSettled(shardsOf(topic).map(cancelAll));
   const failures = results.flatMap((result) => (result.status === "rejected" ? [GantryError.from(result.reason)] : []));
-  if (isBehind)
-    failures.push(
-      new GantryError("UNAVAILABLE", "Some messages are still on their way to the topic.", {
-        hint: "Try again.",
-        retryable: true,
-      }),
-    );
+  if (outboxFailure) failures.push(outboxFailure);
   if (failures.length > 0) throw partlyDone(failures[0]);
   return { cancelled: count > 0n, count };
 }
