@@ -1,9 +1,13 @@
 /** Typed calls between a supervisor and a worker, over the channel that `fork` opens. They keep their order. */
 import type { Socket } from "node:net";
+import { serialize } from "node:v8";
 import type { Error as ErrorProto } from "../../../../gen/gantry/v1/error_pb.js";
 import { errorFromProto, errorToProto } from "../../../common/model/encoding/error-proto.js";
 import { GantryError } from "../../../common/model/errors.js";
 import type { Logger } from "../../../common/util/logger.js";
+
+/** Room for the largest catalog, which goes in one call. */
+const UNSENT_BYTES_MAX = 256 * 1024 * 1024;
 
 type Methods<Self> = { [Name in keyof Self]: (...parameters: never[]) => unknown };
 
@@ -24,9 +28,18 @@ function workerEnded(): GantryError {
 export class Ipc<Theirs extends Methods<Theirs>> {
   private readonly pending: Map<number, { resolve(result: never): void; reject(error: GantryError): void }> = new Map();
   private lastNumber: number = 0;
+  private unsentBytes: number = 0;
   private closed: boolean = false;
 
-  constructor(private readonly endpoint: Endpoint) {}
+  /**
+   * No call may be left out, so the channel closes when the other process falls too far behind in reading it.
+   * `overflowed` must then end the worker.
+   */
+  constructor(
+    private readonly endpoint: Endpoint,
+    private readonly overflowed: () => void,
+    private readonly unsentBytesMax: number = UNSENT_BYTES_MAX,
+  ) {}
 
   /** A socket that comes with a call is its last parameter. */
   serve<Own extends Methods<Own>>(methods: Own, logger: () => Logger): void {
@@ -59,8 +72,10 @@ export class Ipc<Theirs extends Methods<Theirs>> {
   ): Promise<Awaited<ReturnType<Theirs[Name]>>> {
     if (this.closed) return Promise.reject(workerEnded());
     const number = ++this.lastNumber;
-    this.send({ number, method, parameters });
-    return new Promise((resolve, reject): void => void this.pending.set(number, { resolve, reject }));
+    return new Promise((resolve, reject): void => {
+      this.pending.set(number, { resolve, reject });
+      this.send({ number, method, parameters });
+    });
   }
 
   tell<Name extends keyof Theirs & string>(method: Name, ...parameters: Parameters<Theirs[Name]>): void {
@@ -80,6 +95,13 @@ export class Ipc<Theirs extends Methods<Theirs>> {
 
   /** A write fails only if the other process has gone, which its exit tells. */
   private send(envelope: Envelope): void {
-    if (!this.closed) this.endpoint.send!(envelope, undefined, (): void => undefined);
+    if (this.closed) return;
+    if (this.unsentBytes >= this.unsentBytesMax) {
+      this.close();
+      return this.overflowed();
+    }
+    const bytes = serialize(envelope).length;
+    this.unsentBytes += bytes;
+    this.endpoint.send!(envelope, undefined, (): void => void (this.unsentBytes -= bytes));
   }
 }

@@ -16,4 +16,4 @@ const [{ tuneGarbageCollector }, { Ipc }, { Worker }] = await Promise.all([
   import("./worker.js"),
 ]);
 tuneGarbageCollector();
-new Worker(new Ipc(process));
+new Worker(new Ipc(process, die));

@@ -136,7 +136,7 @@ export class WorkerPool implements ReplicaHost {
 
   private launch(setup: WorkerSetup): Promise<void> {
     const { lock, metadata, nameServer, logger } = this.options;
-    const worker = (this.workers[setup.index] = new WorkerProcess(lock));
+    const worker = (this.workers[setup.index] = new WorkerProcess(lock, logger));
     const calls: SupervisorCalls = {
       report: (reports: CopyReport[], serving: boolean): void => this.takeReport(worker, reports, serving),
       swap: (change: StoreChange): Promise<boolean> => this.swap(change),

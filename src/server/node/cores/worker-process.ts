@@ -6,6 +6,7 @@ import type { Stream } from "node:stream";
 import { fileURLToPath } from "node:url";
 import type { CopyReport } from "../../../../gen/gantry/peer/v1/registry_pb.js";
 import { SILENCE_TICKS } from "../../../common/model/cluster/cluster-timing.js";
+import type { Logger } from "../../../common/util/logger.js";
 import type { DirectoryLock } from "../../../engine/log/disk/directory-lock.js";
 import { Ipc } from "./ipc.js";
 import type { WorkerCalls } from "./protocol.js";
@@ -26,12 +27,15 @@ export class WorkerProcess {
   private readonly passing: Set<Socket> = new Set();
 
   /** It inherits the lock, so that nobody opens the directory until the last worker of a killed supervisor is gone. */
-  constructor({ handle = "ignore" }: { handle?: DirectoryLock["handle"] | "ignore" }) {
+  constructor({ handle = "ignore" }: { handle?: DirectoryLock["handle"] | "ignore" }, logger: Logger) {
     this.child = fork(MAIN, [], {
       serialization: "advanced",
       stdio: ["ignore", "ignore", "inherit", "ipc", handle as number | Stream | "ignore"],
     });
-    this.ipc = new Ipc(this.child);
+    this.ipc = new Ipc(this.child, (): void => {
+      logger.error({ workerPid: this.pid }, "A worker does not read the supervisor's calls, and is killed");
+      this.kill();
+    });
     this.ended = new Promise<string>((resolve): void => {
       this.child.on("error", (error: Error): void => void (this.pid === undefined && resolve(error.message)));
       this.child.once("exit", (code, signal): void => resolve(signal ?? `exit code ${code}`));
