@@ -1,7 +1,11 @@
 /** Reads one topic out of a closed shard: its messages, and where each stands in each group. No time passes for it. */
-import type { DeadLetterStored } from "../../../gen/gantry/store/v1/records_pb.js";
+import { create } from "@bufbuild/protobuf";
+import type { DeadLetterStored, OutboxBatch } from "../../../gen/gantry/store/v1/records_pb.js";
 import type { FoundMessage } from "../../../gen/gantry/v1/admin_pb.js";
 import type { ReceivedMessage } from "../../../gen/gantry/v1/message_pb.js";
+import { BatchSequenceSchema } from "../../../gen/gantry/v1/producer_pb.js";
+import type { IncomingMessage } from "../../common/model/encoding/message-scan.js";
+import { unpackTopicBatch } from "../../common/model/encoding/topic-batches.js";
 import { GantryError, quote } from "../../common/model/errors.js";
 import { DEFAULTS, LIMITS } from "../../common/model/limits.js";
 import { systemClock as clock } from "../../common/util/clock.js";
@@ -12,9 +16,11 @@ import type { ShardDirectory } from "../log/shard-directory.js";
 import { toReceivedMessage } from "../shard/delivery/received-messages.js";
 import { RecordFinder } from "../shard/record-finder.js";
 import { Recovery } from "../shard/recovery.js";
+import { type KeyedSend, KeyUses } from "../shard/send/key-uses.js";
 import { listPendingTimers } from "../shard/timers/pending-timers.js";
 import type { GroupState, Subscription } from "../state/groups/groups.js";
 import { isRetained } from "../state/held-messages.js";
+import { identityText } from "../state/records/idempotency.js";
 import { heldMessage } from "../state/records/records.js";
 import { denseRuns, messagesOf, type StoredMessage } from "../state/records/run.js";
 import { INDEXER_VERSION, indexRecord } from "../state/records/terms.js";
@@ -59,12 +65,12 @@ export class ShardContents {
     return this.log.endPosition;
   }
 
-  /** Those that a member can come back to. */
+  /** Leaves out unnamed broadcast members, which cannot come back. */
   subscriptions(topic: TopicState): Subscription[] {
     return this.state.groups.subscriptionsOf(topic.id).filter(({ isUnnamed }) => !isUnnamed);
   }
 
-  /** Each queue that has messages, with them in order. A dead letter brings its message along if the queue has dropped it. */
+  /** Each queue with its messages in order. A dead letter brings its message along if the queue has dropped it. */
   async *queues(topic: TopicState): AsyncGenerator<[number, AsyncGenerator<ExportedMessage>]> {
     const letters = new Map<number, LetterNumbers>();
     for (const group of this.state.groups.ofTopic(topic.id)) await this.findLetters(group, letters);
@@ -83,19 +89,43 @@ export class ShardContents {
     } while (token !== "");
   }
 
+  /** The batches that this shard has yet to send to a topic. Those for one shard are in order. */
+  outboxFor(topicId: string): OutboxBatch[] {
+    return this.state.outbox.all().filter((batch) => batch.topicId === topicId);
+  }
+
+  async messagesIn({ id }: OutboxBatch): Promise<readonly IncomingMessage[]> {
+    const { events } = await this.reader.byId(id!);
+    const packed = events.find((event) => event.case === "outboxBatch")?.value.batch;
+    if (!packed) throw this.damaged("its outbox lacks messages for the topic");
+    return unpackTopicBatch(packed).messages;
+  }
+
+  /** A batch stays in its sender's outbox for a moment after this shard has stored it. */
+  hasStored({ producer, number }: OutboxBatch): boolean {
+    return this.state.producers.judge(create(BatchSequenceSchema, { producer, number: BigInt(number) }), 0) === "seen";
+  }
+
+  /** Whether a message from an outbox would have been a duplicate at that time. */
+  async isKeyUsed(topic: TopicState, send: KeyedSend, atMs: number): Promise<boolean> {
+    const { state, reader } = this;
+    const uses = new KeyUses({ state, reader, clock: { ...clock, wallMs: () => atMs } }, topic);
+    const [answer] = (await uses.answers(new Map([[identityText(send.key, send.scope), send]]))).values();
+    return answer !== undefined && !(answer instanceof GantryError);
+  }
+
   close(): Promise<void> {
     return this.log.close();
   }
 
   private refuseDamage({ name }: TopicState): void {
-    if (this.log.damage.length === 0) return;
-    throw new GantryError(
-      "DATA_DAMAGED",
-      `The backup of shard ${this.state.shard} is damaged, so topic ${quote(name)} may lack messages.`,
-      {
-        hint: "Use another backup. To see what this one has lost, run gantry verify on it.",
-      },
-    );
+    if (this.log.damage.length > 0) throw this.damaged(`topic ${quote(name)} may lack messages`);
+  }
+
+  private damaged(effect: string): GantryError {
+    return new GantryError("DATA_DAMAGED", `The backup of shard ${this.state.shard} is damaged, so ${effect}.`, {
+      hint: "Use another backup. To see what this one has lost, run gantry verify on it.",
+    });
   }
 
   private async findLetters(group: GroupState, byQueue: Map<number, LetterNumbers>): Promise<void> {

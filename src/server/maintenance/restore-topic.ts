@@ -19,7 +19,14 @@ import { checkName } from "../../common/model/names.js";
 import type { ExportedMessage } from "../../engine/offline/topic-contents.js";
 import { describeTopic } from "../../engine/shard/queries/reports.js";
 import type { Subscription } from "../../engine/state/groups/groups.js";
-import { type BackedUpTopic, MARK_PREFIX, newestWith, withBackedUpTopic } from "./backed-up-topic.js";
+import {
+  type BackedUpTopic,
+  MARK_PREFIX,
+  newestWith,
+  queuesOf,
+  timersOf,
+  withBackedUpTopic,
+} from "./backed-up-topic.js";
 import { findBackup } from "./backup-folder.js";
 import { isPassing, type RemoteCluster } from "./remote-cluster.js";
 
@@ -45,7 +52,7 @@ function toSend(received: ReceivedMessage): Message {
   return create(MessageSchema, { ...fields, queue: fields.orderKey || fields.idempotencyKey ? undefined : queue });
 }
 
-/** It gets a new time stored, so it keeps only what is left of its time to live. 0 would mean no limit. */
+/** The message gets a new stored time, so it keeps only what is left of its time to live. 0 would mean no limit. */
 function toSendAgain(received: ReceivedMessage): Message {
   const leftMs = received.storedAtMs + received.ttlMs - BigInt(Date.now());
   return toSend({ ...received, ttlMs: received.ttlMs && (leftMs > 0n ? leftMs : 1n) });
@@ -113,14 +120,14 @@ class Restore {
   /** Reads all that is to be restored, so that a damaged backup is refused before the cluster is changed. */
   private async countContents(): Promise<void> {
     const { result } = this;
-    for (const { shard, topic } of this.source.parts) {
-      for await (const [, messages] of shard.queues(topic)) {
+    for (const part of this.source.parts) {
+      for await (const [, messages] of queuesOf(part)) {
         for await (const { standings } of messages) {
           result.messages++;
           result.deadLetters += standings.filter((one) => typeof one === "object").length;
         }
       }
-      for await (const page of shard.timers(topic)) result.delayed += page.length;
+      for await (const page of timersOf(part)) result.delayed += page.length;
     }
   }
 
@@ -227,11 +234,11 @@ class Restore {
     const { remote, result } = this;
     const { route } = await remote.call(NameServer.method.getRoute, { topic: result.topic });
     const ends = new Map((await this.status()).queues.map(({ queue, nextOffset }) => [queue, Number(nextOffset)]));
-    for (const { shard, topic } of this.source.parts) {
-      const subscriptions = shard.subscriptions(topic);
+    for (const part of this.source.parts) {
+      const subscriptions = part.shard.subscriptions(part.topic);
       for (const { group, member } of subscriptions)
         await remote.call(method.importProgress, { topic: result.topic, group: group.settings.name, member });
-      for await (const [queue, messages] of shard.queues(topic)) {
+      for await (const [queue, messages] of queuesOf(part)) {
         const end = ends.get(queue)!;
         const sequence = { producer: randomBytes(16), shard: route!.queueShards[queue]!, number: 0n };
         let offset = 0;
@@ -299,8 +306,8 @@ class Restore {
 
   private async restoreTimers(): Promise<void> {
     const { remote, result, source } = this;
-    for (const { shard, topic } of source.parts) {
-      for await (const page of shard.timers(topic)) {
+    for (const part of source.parts) {
+      for await (const page of timersOf(part)) {
         const batches = inBatches(page, ({ message, dueAtMs }) => {
           const idempotencyKey = `restored-${source.fingerprint}-${message!.id}`;
           return { ...toSend({ ...message!, idempotencyKey }), deliverAtMs: dueAtMs };
