@@ -14,7 +14,14 @@ import type { Receipt, SendOutcome } from "../../common/model/encoding/send-resu
 import { asBuffer } from "../../common/model/encoding/wire.js";
 import { GantryError, withOutcome } from "../../common/model/errors.js";
 import { isReferral, keyedQueueCount } from "../../common/model/messages/key-steps.js";
-import { type FindShard, partsOf, type SendBatch, type SendToShard } from "../../common/model/shard-api.js";
+import {
+  type FindShard,
+  isFromOutbox,
+  OUTBOX_PREFIX_BYTES,
+  partsOf,
+  type SendBatch,
+  type SendToShard,
+} from "../../common/model/shard-api.js";
 import { requireShard, type ShardLookup } from "./shard-lookup.js";
 
 /** A producer that is forgotten has its next batch refused once, at most. */
@@ -34,6 +41,8 @@ function producerKey({ producer, shard }: BatchSequence): string {
 /** Each way that a producer's messages take has its own id, as two of them may meet at one shard. */
 function onwardSequence(sequence: BatchSequence, topicId: string, shard: number): BatchSequence {
   const digest = createHash("sha256").update(sequence.producer).update(`${topicId} ${sequence.shard}`).digest();
+  // A backup finds all the records of an outbox's batch by this prefix.
+  if (isFromOutbox({ sequence })) digest.set(sequence.producer.subarray(0, OUTBOX_PREFIX_BYTES));
   return { ...sequence, shard, producer: digest.subarray(0, sequence.producer.length) };
 }
 

@@ -72,6 +72,8 @@ export interface SendBatch {
 
 /** Only a shard's outbox has a producer id of this size. A client's has 16 bytes. */
 export const OUTBOX_PRODUCER_BYTES = 20;
+/** The start of an outbox's producer id, which stays the same when its batch follows a moved key to another shard. */
+export const OUTBOX_PREFIX_BYTES = 8;
 
 /** Such a batch has been promised to its sender, so none of its messages may be refused, or lost in a failover. */
 export function isFromOutbox({ sequence }: Pick<SendBatch, "sequence">): boolean {

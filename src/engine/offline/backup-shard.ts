@@ -1,9 +1,10 @@
 /**
  * Copies a shard's directory while a server writes to it. Sealed files never change, so they are copied until few are
- * left. Those are then opened at one moment, which keeps them readable even if compaction deletes them.
+ * left. Those are then opened at one moment, which keeps them readable even if cleaning deletes them. The log can be
+ * followed from there, so that the copies of several shards can end at positions that agree: see consistent-cut.ts.
  */
 import fs from "node:fs/promises";
-import { join } from "node:path";
+import { basename, join } from "node:path";
 import { GantryError } from "../../common/model/errors.js";
 import { type DiskFile, isAbsent, readRange, readWholeFile, withFile, writeWholeFile } from "../log/disk/disk.js";
 import { readMark } from "../log/segments/mark-file.js";
@@ -11,9 +12,10 @@ import { SegmentScanner } from "../log/segments/segment-scanner.js";
 import type { ShardDirectory } from "../log/shard-directory.js";
 import { quotePath } from "../log/disk/storage-errors.js";
 import { INSTALLING_NAME, isInstalling } from "../log/transfer/installing.js";
+import { type LogTail, type OutboxRecord, outboxRecordsIn } from "./consistent-cut.js";
 
 const CHUNK_BYTES = 1024 * 1024;
-/** The last step holds open all the files that it has yet to copy. */
+/** The last step holds open all the files that it has yet to copy, and as many later segments. */
 const OPEN_FILES_MAX = 64;
 const PASSES_MAX = 200;
 const LOG_FILE = /^[\d-]+\.(log|index|snapshot|removed)$/;
@@ -29,12 +31,22 @@ async function stampOf(path: string): Promise<string | undefined> {
   }
 }
 
+export function changesTooFast(path: string): GantryError {
+  return new GantryError("UNAVAILABLE", `${quotePath(path)} changes faster than it can be copied.`, {
+    hint: "Try again at a quieter time or with a faster disk, or back up over the network with --server.",
+  });
+}
+
 export class ShardBackup {
   /** The stamp of each file when it was copied. */
   private readonly copied: Map<string, string> = new Map();
   private readonly held: Map<string, DiskFile> = new Map();
   private names: string[] = [];
   private mark: Buffer | undefined;
+  /** The segments that the server began after `hold`, with their bases. */
+  private readonly later: Map<string, number> = new Map();
+  /** How far `readTail` has followed the log. Undefined if the shard has no intact mark to start from. */
+  private followed: { readonly base: number; readonly end: number } | undefined;
 
   constructor(
     private readonly from: ShardDirectory,
@@ -66,29 +78,76 @@ export class ShardBackup {
       throw new GantryError("UNAVAILABLE", `The log in ${quotePath(this.from.path)} is being replaced.`, {
         hint: "If the broker is stopped, start it, which finishes that. Then try again.",
       });
-    throw new GantryError("UNAVAILABLE", `${quotePath(this.from.path)} changes faster than it can be copied.`, {
-      hint: "Try again at a quieter time, or with a faster disk.",
-    });
+    throw changesTooFast(this.from.path);
   }
 
-  /** `isLive`: the last segment was being written, so the copy may have caught a write in the middle. */
-  async finish(isLive: boolean): Promise<void> {
+  /**
+   * Follows the log to its present end, from the synced mark or from the end of the last call. New segments are held
+   * too. Undefined if cleaning has removed one of them already, or if they are too many. Then start again with `hold`.
+   */
+  async readTail(): Promise<LogTail | undefined> {
+    const { from } = this;
+    const records: OutboxRecord[] = [];
+    if (!this.followed) return { end: Infinity, records };
+    for (const { path, numbers } of from.select(await this.list(), "log")) {
+      const base = numbers[0]!;
+      if (base < this.followed.base) continue;
+      if (base > this.followed.end || !(await this.holdLater(basename(path), base))) return undefined;
+      const start: number = this.followed.end;
+      const { end } = await new SegmentScanner(from, base).followAppends({ start, end: Infinity });
+      for (const record of await outboxRecordsIn(from, base, { start, end })) records.push(record);
+      // The scanner reads a segment that has been removed as an empty one.
+      if ((await stampOf(path)) === undefined) return undefined;
+      this.followed = { base, end };
+    }
+    return { end: this.followed.end, records };
+  }
+
+  /** For a running server, `end` is the position at which the copy must end. A stopped server's log is copied whole. */
+  async finish(end?: number): Promise<void> {
     const { disk, path, markPath } = this.to;
+    for (const [name, base] of this.later) {
+      if (base < end!) this.names.push(name);
+      else {
+        await this.held.get(name)!.close();
+        this.held.delete(name);
+      }
+    }
     for (const [name, file] of [...this.held].reverse()) await this.copy(name, file);
     const wanted = new Set(this.names);
     for (const name of this.copied.keys()) if (!wanted.has(name)) await disk.remove(join(path, name));
     if (this.mark) await writeWholeFile(disk, markPath, this.mark);
-    if (isLive) await this.cutAfterLastAppend();
+    if (end !== undefined) await this.truncate(end);
     await this.to.sync();
   }
 
   async release(): Promise<void> {
     await Promise.all([...this.held.values()].map((file: DiskFile) => file.close()));
     this.held.clear();
+    this.later.clear();
+  }
+
+  /** Opens a segment, unless it is held already. False if that cannot be done. */
+  private async holdLater(name: string, base: number): Promise<boolean> {
+    if (this.held.has(name)) return true;
+    if (this.later.size === OPEN_FILES_MAX || !(await this.open(name))) return false;
+    this.later.set(name, base);
+    return true;
+  }
+
+  /** False if the file is gone. */
+  private async open(name: string): Promise<boolean> {
+    try {
+      this.held.set(name, await this.from.disk.open(join(this.from.path, name), "read"));
+      return true;
+    } catch (caught) {
+      if (isAbsent(caught)) return false;
+      throw caught;
+    }
   }
 
   private async tryToHold(): Promise<boolean> {
-    const { disk, path, markPath } = this.from;
+    const { disk, markPath } = this.from;
     const names = await this.list();
     if (names.includes(INSTALLING_NAME)) return false;
     // A file's time is too coarse to show every write, so the segments that may have been open are always copied.
@@ -98,13 +157,11 @@ export class ShardBackup {
       .at(-1);
     const due = new Set([...(await this.outdated(names)).keys(), ...names.filter((name) => name === lastCopied)]);
     if (due.size > OPEN_FILES_MAX) return false;
-    try {
-      for (const name of due) this.held.set(name, await disk.open(join(path, name), "read"));
-    } catch (caught) {
-      if (isAbsent(caught)) return false;
-      throw caught;
-    }
+    for (const name of due) if (!(await this.open(name))) return false;
     this.mark = await readWholeFile(disk, markPath);
+    const { mark } = await readMark(this.from);
+    const base = this.from.select(names, "log").at(-1)?.numbers[0] ?? 0;
+    this.followed = mark && { base, end: Math.max(base, mark.syncedPosition) };
     this.names = await this.list();
     return this.names.join() === names.join();
   }
@@ -132,8 +189,11 @@ export class ShardBackup {
     });
   }
 
-  /** Everything below the mark was written before the segment was read. Above it, complete appends are kept. */
-  private async cutAfterLastAppend(): Promise<void> {
+  /**
+   * Cuts the copy after its last complete append at or below `endMax`. The copy may have caught a write in the middle,
+   * but only above the mark, because the mark was read first.
+   */
+  private async truncate(endMax: number): Promise<void> {
     const { to } = this;
     const last = to.select(this.names, "log").at(-1);
     const { mark } = await readMark(to);
@@ -141,7 +201,7 @@ export class ShardBackup {
     const base = last.numbers[0]!;
     const range = { start: Math.max(base, mark.syncedPosition), end: base + (await to.disk.size(last.path)) };
     if (range.start >= range.end) return;
-    const { end } = await new SegmentScanner(to, base).followAppends(range);
+    const { end } = await new SegmentScanner(to, base).followAppends({ ...range, end: Math.min(range.end, endMax) });
     await withFile(to.disk, last.path, "durable", async (file: DiskFile): Promise<void> => {
       await file.truncate(end - base);
       await file.sync();

@@ -6,11 +6,11 @@ import { JumpCause } from "../../../gen/gantry/v1/topic_pb.js";
 import { GantryError } from "../../common/model/errors.js";
 import { readMetadataFile } from "../../cluster/nameserver/store/file-store.js";
 import { markLoss } from "../../engine/shard/accepted-loss.js";
-import { ShardBackup } from "../../engine/offline/backup-shard.js";
+import { changesTooFast, ShardBackup } from "../../engine/offline/backup-shard.js";
+import { consistentCut, type LogTail } from "../../engine/offline/consistent-cut.js";
 import { isDirectoryLocked } from "../../engine/log/disk/directory-lock.js";
 import { isAbsent, isDiskFull, readWholeFile, writeWholeFile } from "../../engine/log/disk/disk.js";
 import { nodeDisk as disk } from "../../engine/log/disk/node-disk.js";
-import { ShardDirectory } from "../../engine/log/shard-directory.js";
 import { explainDiskError, quotePath } from "../../engine/log/disk/storage-errors.js";
 import {
   identityPath,
@@ -22,11 +22,13 @@ import {
   UNFINISHED_BACKUP,
 } from "../data/data-directory.js";
 import { refuseNewerData } from "../data/format-check.js";
+import { shardIn } from "./backup-folder.js";
 
-/** What is copied apart, or belongs to the running server alone. */
+/** Files that are copied separately, or belong to the running server alone. */
 const NOT_COPIED = /^(metadata|lock.*|reserve|.*\.tmp|.*\.damaged)$/;
 const METADATA_READS_MAX = 20;
 const METADATA_PAUSE_MS = 50;
+const CUTS_MAX = 50;
 
 export function backupRefusal(
   target: string,
@@ -62,14 +64,35 @@ async function readMetadataBytes(data: string, isLive: boolean): Promise<Uint8Ar
   }
 }
 
+async function readTails(backups: readonly ShardBackup[]): Promise<LogTail[] | undefined> {
+  const tails: LogTail[] = [];
+  for (const backup of backups) {
+    const tail = await backup.readTail();
+    if (!tail) return undefined;
+    tails.push(tail);
+  }
+  return tails;
+}
+
+/** Holds the files of a running server's shards. Returns an end for each log, such that no atomic step is cut in two. */
+async function holdAtOneCut(data: string, backups: readonly ShardBackup[]): Promise<number[]> {
+  for (let tries = 0; tries < CUTS_MAX; tries++) {
+    for (const backup of backups) await backup.hold();
+    const wanted = await readTails(backups);
+    const later = wanted && (await readTails(backups));
+    if (later) return consistentCut(wanted, later);
+    for (const backup of backups) await backup.release();
+  }
+  throw changesTooFast(data);
+}
+
 async function copyShards(data: string, target: string): Promise<void> {
   const isLive = await isDirectoryLocked(data);
   const backups = new Map<number, ShardBackup>();
-  const place = (root: string, id: number): ShardDirectory => new ShardDirectory(disk, shardDirectory(root, id), id);
   const approachNew = async (): Promise<void> => {
     for (const id of await listShardIds(disk, data)) {
       if (backups.has(id)) continue;
-      backups.set(id, new ShardBackup(place(data, id), place(target, id)));
+      backups.set(id, new ShardBackup(shardIn(data, id), shardIn(target, id)));
       await backups.get(id)!.approach();
     }
   };
@@ -79,8 +102,10 @@ async function copyShards(data: string, target: string): Promise<void> {
     // metadata may name a shard that the backup lacks.
     const metadata = await readMetadataBytes(data, isLive);
     await approachNew();
-    for (const backup of backups.values()) await backup.hold();
-    for (const backup of backups.values()) await backup.finish(isLive);
+    const all = [...backups.values()];
+    if (!isLive) for (const backup of all) await backup.hold();
+    const ends = isLive ? await holdAtOneCut(data, all) : [];
+    for (const [at, backup] of all.entries()) await backup.finish(ends[at]);
     if (metadata) await writeWholeFile(disk, metadataPath(target), metadata);
   } finally {
     for (const backup of backups.values()) await backup.release();

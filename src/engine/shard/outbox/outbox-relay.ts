@@ -235,8 +235,8 @@ export class OutboxRelay {
   }
 
   private remove(batches: readonly OutboxBatch[]): void {
-    const { topicId, shard, id: through } = batches.at(-1)!;
-    this.deps.journal.write([{ case: "outboxSent", value: { topicId, shard, through } }]);
+    const { topicId, shard, id: through, producer, number } = batches.at(-1)!;
+    this.deps.journal.write([{ case: "outboxSent", value: { topicId, shard, through, producer, number } }]);
     for (const batch of batches) {
       this.forget(batch);
       this.tellWaiters(batch, true);
