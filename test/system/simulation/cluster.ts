@@ -4,6 +4,7 @@ import type { TopicDefinition } from "../../../gen/gantry/store/v1/definitions_p
 import type { ShardRecord } from "../../../gen/gantry/store/v1/metadata_pb.js";
 import { GroupSchema } from "../../../gen/gantry/v1/group_pb.js";
 import { TopicSchema } from "../../../gen/gantry/v1/topic_pb.js";
+import type { NameServer } from "../../../src/cluster/nameserver/name-server.js";
 import { newGroup } from "../../../src/server/api/admin/group-settings.js";
 import { newTopic } from "../../../src/server/api/admin/topic-settings.js";
 import { crc32 } from "../../../src/common/util/crc32.js";
@@ -110,6 +111,25 @@ export class Cluster {
   group(topic: TopicDefinition, init: GroupInit): Promise<GroupRef> {
     const settings = newGroup(create(GroupSchema, { topic: topic.settings!.name, ...init }));
     return this.nameServer.roles!.nameServer.createGroup(topic.id, settings);
+  }
+
+  /** Asks the name server until it answers. */
+  async askNameServer<T>(order: (nameServer: NameServer) => Promise<T>): Promise<T> {
+    const { world, nameServer } = this;
+    for (; ; await world.sleep(100)) {
+      const { roles, process } = nameServer;
+      if (!roles || !process) continue;
+      const answer = await new Promise<{ value: T } | undefined>((resolve) => {
+        world.after(3000, () => resolve(undefined));
+        process.schedule(0, () => {
+          order(roles.nameServer).then(
+            (value) => resolve({ value }),
+            (error) => this.rejectBug(error),
+          );
+        });
+      });
+      if (answer) return answer.value;
+    }
   }
 
   /** What keeps the cluster from full health, if anything does. */

@@ -4,6 +4,8 @@ import { RepairPolicy } from "../../../src/cluster/replica/repair/repair-policy.
 import { Follower } from "../../../src/cluster/replica/follower/follower.js";
 import { Leader } from "../../../src/cluster/replica/leader/leader.js";
 import { Producers } from "../../../src/engine/state/producers.js";
+import { FairBudget } from "../../../src/cluster/routing/fair-budget.js";
+import { TopicsPull } from "../../../src/server/api/consumer/topics-pull.js";
 import { Journal } from "../../../src/engine/shard/journal.js";
 
 /** Runs `original` as if the object had other values in some fields. */
@@ -63,6 +65,13 @@ export const MUTANTS: Record<string, () => () => void> = {
     replace(Producers.prototype, "judge", (producers, original) => {
       producers["outboxes"].clear();
       return original();
+    }),
+  "starting-a-later-topic-at-its-first-message": () =>
+    replace(TopicsPull.prototype, "laterStart", (pull) => pull["request"].start),
+  "sharing-one-budget": () =>
+    replace(FairBudget.prototype, "lendToShares", (budget, original) => {
+      budget["freeMessages"] = budget["max"].messages;
+      original();
     }),
   "repairing-damage": () => replace(RepairPolicy.prototype, "pending", () => []),
 };

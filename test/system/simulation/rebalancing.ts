@@ -8,7 +8,6 @@ import { OnDeadLetter } from "../../../gen/gantry/v1/group_pb.js";
 import { Edge } from "../../../gen/gantry/v1/message_pb.js";
 import { BatchSequenceSchema } from "../../../gen/gantry/v1/producer_pb.js";
 import { Outcome } from "../../../gen/gantry/v1/transaction_pb.js";
-import type { NameServer } from "../../../src/cluster/nameserver/name-server.js";
 import { spreadQueues } from "../../../src/cluster/nameserver/placement/spread-queues.js";
 import { routeSend } from "../../../src/cluster/routing/route-send.js";
 import { type ShardLookup, shardsOf } from "../../../src/cluster/routing/shard-lookup.js";
@@ -77,7 +76,7 @@ export class Rebalancing {
     this.sending = false;
     while (this.work.length > 0) await Promise.all(this.work.splice(0));
     // A rebalance whose answer came too late may have been stored all the same.
-    const stored = await this.ask(async (nameServer) => nameServer.topic(TOPIC));
+    const stored = await this.cluster.askNameServer(async (nameServer) => nameServer.topic(TOPIC));
     if (stored && stored.version > this.topic.version) {
       this.versions.push(stored);
       this.consumeEverywhere();
@@ -110,25 +109,6 @@ export class Rebalancing {
     return newRouter(this.cluster, this.parts.client);
   }
 
-  /** Asks the name server until it answers. */
-  private async ask<T>(order: (nameServer: NameServer) => Promise<T>): Promise<T> {
-    const { world, nameServer } = this.cluster;
-    for (; ; await world.sleep(100)) {
-      const { roles, process } = nameServer;
-      if (!roles || !process) continue;
-      const answer = await new Promise<{ value: T } | undefined>((resolve) => {
-        world.after(3000, () => resolve(undefined));
-        process.schedule(0, () => {
-          order(roles.nameServer).then(
-            (value) => resolve({ value }),
-            (error) => this.cluster.rejectBug(error),
-          );
-        });
-      });
-      if (answer) return answer.value;
-    }
-  }
-
   private async addGroup(name: string): Promise<void> {
     const { world, history } = this.parts;
     const start = { place: { case: "edge", value: Edge.EARLIEST } } as const;
@@ -142,7 +122,10 @@ export class Rebalancing {
       onDeadLetter: OnDeadLetter.CONTINUE,
     };
     history.group(name, { topic: TOPIC, order: "key", onDeadLetter: "continue" });
-    this.groups.push({ ref: await this.ask(() => this.cluster.group(this.topic, settings)), shards: new Set() });
+    this.groups.push({
+      ref: await this.cluster.askNameServer(() => this.cluster.group(this.topic, settings)),
+      shards: new Set(),
+    });
     this.consumeEverywhere();
   }
 
@@ -162,7 +145,7 @@ export class Rebalancing {
     for (let steps = world.integer(1, 3); steps > 0; steps--) {
       await world.sleep(world.between(300, 4000));
       const queues = this.topic.queueShards.length + world.integer(1, 5);
-      const topic = await this.ask(async (nameServer) => {
+      const topic = await this.cluster.askNameServer(async (nameServer) => {
         const seen = nameServer.topic(TOPIC)!;
         if (seen.queueShards.length === queues) return seen;
         await nameServer.rebalanceTopic(seen, spreadQueues(seen, nameServer.shards(), queues));

@@ -2,7 +2,8 @@
 // Replays one with its log:  npx tsx test/system/simulation/run.ts 42 --trace
 // --changes has brokers join, drain, leave and restart meanwhile (see changes.ts).
 // --rebalance adds a keyed topic that is rebalanced meanwhile (see rebalancing.ts).
-// --atomic adds a pipeline whose handlers emit, and transactions of several messages (see atomic-steps.ts).
+// --atomic adds a pipeline whose handlers emit and transactions of several messages (see atomic-steps.ts), and a
+// consumer of a pattern (see pattern-consumer.ts).
 // --calm leaves the faults out; --without RULE takes a safety rule out (see mutants.ts).
 import { parseArgs } from "node:util";
 import { simulateChanges } from "./changes.js";

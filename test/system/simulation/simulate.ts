@@ -4,6 +4,7 @@ import { check } from "../../support/checker.js";
 import { AtomicSteps } from "./atomic-steps.js";
 import { Cluster, type ClusterOptions } from "./cluster.js";
 import { Faults } from "./faults.js";
+import { PatternConsumer } from "./pattern-consumer.js";
 import { Rebalancing } from "./rebalancing.js";
 import { Workload } from "./workload.js";
 import { World } from "./world.js";
@@ -36,7 +37,7 @@ export interface SeedOptions {
   strikes?: number;
   /** Adds a keyed topic that is rebalanced meanwhile. */
   rebalances?: boolean;
-  /** Adds a pipeline whose handlers emit, and transactions of several messages. */
+  /** Adds a pipeline whose handlers emit, transactions of several messages, and a consumer of a pattern. */
   atomic?: boolean;
   /** Leaves the verdict to what clients saw. */
   checkerOnly?: boolean;
@@ -79,6 +80,8 @@ function run(seed: number, options: SeedOptions, hasOutages: boolean): Promise<S
     await workload.start();
     const atomic = options.atomic ? new AtomicSteps(cluster, workload) : undefined;
     await atomic?.start();
+    const pattern = options.atomic ? new PatternConsumer(cluster, workload) : undefined;
+    await pattern?.start();
     const rebalancing = options.rebalances ? new Rebalancing(cluster, workload, atomic?.emitToOutputs) : undefined;
     await rebalancing?.start();
     if (atomic && rebalancing) atomic.otherTarget = () => rebalancing.topic;
@@ -93,6 +96,7 @@ function run(seed: number, options: SeedOptions, hasOutages: boolean): Promise<S
     await atomic?.stop();
     await rebalancing?.finish();
     await atomic?.finish(rebalancing?.refs ?? []);
+    await pattern?.finish();
     await workload.finish();
     await cluster.converged();
     workload.noteLateFailover();
@@ -107,6 +111,7 @@ function run(seed: number, options: SeedOptions, hasOutages: boolean): Promise<S
       ...faults.counts,
       ...rebalancing?.counts,
       ...atomic?.counts,
+      ...pattern?.counts,
       swaps: countSwaps(cluster),
     };
     for (const [name, text] of Object.entries(MILESTONES)) counts[name] = cluster.count(text);
