@@ -1,29 +1,18 @@
 // A consumer of the pattern `events.*`, whose topics are created while faults are injected. Its pull is served by the
 // product's Consumer API, on one broker after another.
-import { create, fromBinary } from "@bufbuild/protobuf";
+import { create } from "@bufbuild/protobuf";
 import type { TopicDefinition } from "../../../gen/gantry/store/v1/definitions_pb.js";
-import {
-  AckRequestSchema,
-  PullRequestSchema,
-  type PullResponse,
-  PullResponseSchema,
-} from "../../../gen/gantry/v1/consumer_pb.js";
+import { PullRequestSchema, type PullResponse } from "../../../gen/gantry/v1/consumer_pb.js";
 import { Edge, type ReceivedMessage } from "../../../gen/gantry/v1/message_pb.js";
-import type { ResponseStream } from "../../../src/cluster/routing/response-stream.js";
 import { shardsOf } from "../../../src/cluster/routing/shard-lookup.js";
-import type { GantryError } from "../../../src/common/model/errors.js";
-import { formatLease, parseLease } from "../../../src/common/model/ids.js";
-import { ANONYMOUS, OPEN_ACCESS } from "../../../src/server/api/access/access.js";
-import { ConsumerApi } from "../../../src/server/api/consumer/consumer-api.js";
-import { Resolver } from "../../../src/server/api/resolver.js";
 import type { Lease } from "../../support/history.js";
 import { isSettled, seenMessageOf } from "./client.js";
 import type { Cluster } from "./cluster.js";
 import type { Machine } from "./machine.js";
 import { Producer } from "./producer.js";
+import { PullStream } from "./pull-stream.js";
 import { RemoteLeaders } from "./remote-leaders.js";
 import type { Workload } from "./workload.js";
-import type { Process } from "./world.js";
 
 const GROUP = "audit";
 const PREFIX = "events.";
@@ -33,45 +22,6 @@ const DRAIN_MS = 60_000;
 
 /** The history knows one topic for each group. */
 const groupIn = (topic: string) => `${GROUP} of ${topic}`;
-
-/** The client's end of one pull. */
-class PullStream implements ResponseStream {
-  /** By lease handle: delivered, and neither handled nor withdrawn yet. */
-  readonly held = new Map<string, Lease>();
-  private cause: "ended" | "lost" | undefined;
-  private readonly closeListeners: ((cause: "ended" | "lost") => void)[] = [];
-
-  constructor(
-    readonly process: Process,
-    readonly api: ConsumerApi,
-    private readonly received: (response: PullResponse) => void,
-  ) {}
-
-  get closed(): boolean {
-    return this.cause !== undefined || !this.process.alive;
-  }
-
-  hasRoom(): boolean {
-    return true;
-  }
-
-  onRoom(): void {}
-
-  write(response: Buffer | readonly Buffer[]): void {
-    if (!this.closed) this.received(fromBinary(PullResponseSchema, Buffer.concat([response].flat())));
-  }
-
-  end(_?: GantryError, cause: "ended" | "lost" = "ended"): void {
-    if (this.closed) return;
-    this.cause = cause;
-    for (const listener of this.closeListeners.splice(0)) listener(cause);
-  }
-
-  onClose(listener: (cause: "ended" | "lost") => void): void {
-    if (this.cause) listener(this.cause);
-    else this.closeListeners.push(listener);
-  }
-}
 
 export class PatternConsumer {
   readonly counts = { "later topics": 0, "resumed pulls": 0 };
@@ -166,10 +116,8 @@ export class PatternConsumer {
     }
   }
 
-  private pull(machine: Machine): PullStream {
+  private pull(machine: Machine): PullStream<Lease> {
     const { firstJoinedAtMs } = this;
-    const process = machine.process!;
-    const stream = new PullStream(process, this.apiOf(machine), (response) => this.receive(stream, response));
     const request = create(PullRequestSchema, {
       topics: [`${PREFIX}*`],
       group: GROUP,
@@ -179,42 +127,22 @@ export class PatternConsumer {
       firstJoinedAtMs,
     });
     if (firstJoinedAtMs > 0n) this.counts["resumed pulls"]++;
-    const fail = (error: GantryError) => {
-      this.cluster.rejectBug(error);
-      stream.end(error);
-    };
-    process.schedule(0, () => void stream.api.pull(ANONYMOUS, request, stream).catch(fail));
+    const stream = new PullStream<Lease>(this.cluster, this.leaders, machine, (response) =>
+      this.receive(stream, response),
+    );
+    stream.start(request);
     return stream;
   }
 
-  private apiOf(machine: Machine): ConsumerApi {
-    const directory = machine.roles!.nameServer;
-    const ignore = () => undefined;
-    const logger = { debug: ignore, info: ignore, warn: ignore, error: ignore };
-    return new ConsumerApi({
-      directory,
-      resolver: new Resolver(directory, OPEN_ACCESS, false, logger, { logFirstUse: ignore }),
-      shards: this.leaders.lookupFrom(machine.process!),
-      access: OPEN_ACCESS,
-      clock: machine.process!,
-      logger,
-      address: machine.name,
-      broker: machine.name,
-    });
-  }
-
-  private receive(stream: PullStream, { topic, topicError, joinedAtMs, withdrawn, messages }: PullResponse): void {
+  private receive(
+    stream: PullStream<Lease>,
+    { topic, topicError, joinedAtMs, withdrawn, messages }: PullResponse,
+  ): void {
     const { world, history } = this.parts;
     if (topic === "") this.firstJoinedAtMs ||= joinedAtMs;
     else if (!topic.startsWith(PREFIX)) return world.fail(new Error(`The pattern's pull has joined ${topic}.`));
     if (topicError && !topicError.retryable) world.fail(new Error(`The pull left ${topic}: ${topicError.reason}`));
-    for (const { first, count } of withdrawn) {
-      const { member, number } = parseLease(first)!;
-      for (let index = 0; index < count; index++) {
-        stream.held.get(formatLease(member, number + index))?.ended();
-        stream.held.delete(formatLease(member, number + index));
-      }
-    }
+    for (const lease of stream.withdraw(withdrawn)) lease.ended();
     for (const message of messages) {
       stream.held.set(message.lease, history.deliver(groupIn(topic), "pattern", seenMessageOf(message)));
       world.spawn(this.handle(stream, message));
@@ -224,15 +152,13 @@ export class PatternConsumer {
   }
 
   /** Like the SDK, it repeats an acknowledgement that got no answer. */
-  private async handle(stream: PullStream, { lease: handle }: ReceivedMessage): Promise<void> {
+  private async handle(stream: PullStream<Lease>, { lease: handle }: ReceivedMessage): Promise<void> {
     const { world } = this.parts;
     await world.sleep(world.pick([1, 1, 400]));
     const ack = stream.held.get(handle)?.ack();
     stream.held.delete(handle);
     for (; ack && !stream.closed; await world.sleep(100)) {
-      const answer = await stream.api
-        .ack(ANONYMOUS, create(AckRequestSchema, { leases: [handle] }))
-        .catch((error) => this.cluster.rejectBug(error));
+      const answer = await stream.ack(handle);
       if (answer) return answer.stale.length === 0 ? ack.succeeded() : undefined;
     }
   }
