@@ -6,13 +6,11 @@ import type { LogTransfer } from "../log/transfer/log-transfer.js";
 import type { ShardState } from "../state/shard-state.js";
 import { Background } from "./background.js";
 import { type CommitPoint, Journal, type Writer } from "./journal.js";
-import type { Needs } from "./parts.js";
+import type { Basics } from "./parts.js";
 import { Counters } from "./queries/counters.js";
 import { DeliveryBudget } from "./reader/delivery-budget.js";
 import { RunReader } from "./reader/run-reader.js";
 import { RecordFinder } from "./record-finder.js";
-
-export type Basics = Needs<"state" | "journal" | "reader" | "runs" | "background" | "clock" | "logger" | "counters">;
 
 export interface BasicsOptions {
   readonly log: LogTransfer;
@@ -28,7 +26,7 @@ export interface BasicsOptions {
   fail(error: GantryError): void;
 }
 
-/** Makes what the parts of a shard share. Each spell of leading or following gets its own, so that old work can be stopped. */
+/** Each role, as leader or as follower, gets its own basics, so that the work of an earlier role can be stopped. */
 export function createBasics(options: BasicsOptions): Basics {
   const { log, state, commitPoint, writer, clock, logger, fail, budget = new DeliveryBudget(clock) } = options;
   const counters = new Counters(state);

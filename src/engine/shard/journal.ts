@@ -152,8 +152,9 @@ export class Journal {
   }
 
   /**
-   * An id of a later epoch is made up, or this leader has been replaced and does not know it yet. So it writes a record
-   * that changes nothing. A replaced leader cannot commit that, and so never answers that the id does not exist.
+   * Call it before looking an id up. An id of a later epoch is either made up, or shows that this leader has been
+   * replaced. So this writes a record that changes nothing: a replaced leader cannot commit it, and so never answers
+   * that the id does not exist.
    */
   proveLeadFor({ epoch }: { epoch: number }): void {
     const { state } = this;

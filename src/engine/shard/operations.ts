@@ -22,7 +22,7 @@ import { measureShard, type ShardMeasures } from "./queries/measures.js";
 import { GroupLimits } from "./delivery/flow/group-limits.js";
 import { Memberships } from "./delivery/memberships.js";
 import { isFetch, startOffsetCalls } from "./offsets/offset-calls.js";
-import type { Needs } from "./parts.js";
+import type { Basics } from "./parts.js";
 import { resolvePosition } from "./delivery/positions.js";
 import { countRunning } from "./queries/blockers.js";
 import { describeTopic } from "./queries/reports.js";
@@ -71,7 +71,7 @@ export interface LeaderOperations {
 
 /** Wires a leader's parts together, and starts their background work. */
 export function startOperations(
-  basics: Needs<"state" | "journal" | "reader" | "runs" | "background" | "clock" | "logger" | "counters">,
+  basics: Basics,
   store: LogStore,
   space: Space,
   serials: Serials,

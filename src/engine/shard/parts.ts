@@ -7,7 +7,8 @@ import type { RecordFinder } from "./record-finder.js";
 import type { RunReader } from "./reader/run-reader.js";
 import type { Counters } from "./queries/counters.js";
 
-interface Basics {
+/** What the parts of a shard share. */
+export interface Basics {
   readonly state: ShardState;
   readonly journal: Journal;
   readonly reader: RecordFinder;

@@ -97,15 +97,11 @@ export function runsIn(hits: readonly Hit[], topic: TopicState, queue: number, u
 }
 
 export class RecordFinder {
-  private readonly store: Pick<LogStore, "scan" | "mayHave" | "read" | "readOnward" | "hasUnindexedDamage">;
-
-  /** The time that a stored one counts as. The two differ only after the clock has stepped back. */
-  private readonly credited: (storedAtMs: number) => number;
-
-  constructor(store: RecordFinder["store"], credited: RecordFinder["credited"] = (storedAtMs: number) => storedAtMs) {
-    this.credited = credited;
-    this.store = store;
-  }
+  /** `credited` gives the time that a stored time counts as. The two differ only after the clock has stepped back. */
+  constructor(
+    private readonly store: Pick<LogStore, "scan" | "mayHave" | "read" | "readOnward" | "hasUnindexedDamage">,
+    private readonly credited: (storedAtMs: number) => number = (storedAtMs) => storedAtMs,
+  ) {}
 
   scan(term: Term, from: Rank, limit: number, throughMajor?: number): Promise<IndexEntry[]> {
     return this.store.scan(term, from, limit, throughMajor);

@@ -5,7 +5,7 @@ import { timerAt } from "../state/records/delayed.js";
 import { decodeEvent, type Event, heldMessage } from "../state/records/records.js";
 import type { StoredMessage } from "../state/records/run.js";
 
-/** The intact records of one rank. There are several while the cleaner moves one, and none if all are damaged. */
+/** The intact records of one rank. There are several while the compactor moves one, and none if all are damaged. */
 export interface Hit extends Rank {
   readonly records: Buffer[];
   /** Some record of this rank could not be read. */

@@ -9,9 +9,14 @@ const INTERVAL_RECORDS = 50_000;
 /** A large state is saved less often, so that snapshots stay a small share of what is written. */
 const LOG_BYTES_PER_SNAPSHOT_BYTE = 16;
 
+type Deps = Needs<"state" | "journal" | "background" | "logger"> & {
+  readonly store: Pick<LogStore, "saveSnapshot" | "endPosition" | "snapshotPosition">;
+  readonly segmentBytes: number;
+};
+
 /** Never fails: the log still has everything, and the next snapshot makes up for this one. */
 export async function saveSnapshot(
-  { state, store, logger }: Pick<Snapshots["deps"], "state" | "store" | "logger">,
+  { state, store, logger }: Pick<Deps, "state" | "store" | "logger">,
   position: number,
   sections: Parameters<LogStore["saveSnapshot"]>[1],
 ): Promise<void> {
@@ -35,17 +40,12 @@ async function encodeInSlices(
 
 /** Saves the state from time to time. It is captured at once, and encoded and written when its position is committed. */
 export class Snapshots {
-  private readonly deps: Needs<"state" | "journal" | "background" | "logger"> & {
-    store: Pick<LogStore, "saveSnapshot" | "endPosition" | "snapshotPosition">;
-    segmentBytes: number;
-  };
   private position: number;
   private recordCount: number = 0;
   private bytes: number = 0;
   private saving: Promise<void> | undefined;
 
-  constructor(deps: Snapshots["deps"]) {
-    this.deps = deps;
+  constructor(private readonly deps: Deps) {
     this.position = deps.store.snapshotPosition;
   }
 

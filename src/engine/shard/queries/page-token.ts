@@ -1,6 +1,8 @@
 import { GantryError, quote } from "../../../common/model/errors.js";
 import { RANK_MAX } from "../../log/log-store.js";
 
+const PAGE_BYTES_MAX = 3 * 1024 * 1024;
+
 /** A shard's page token or cursor is a few whole numbers with dots between them. */
 export function formatToken(...numbers: number[]): string {
   return numbers.join(".");
@@ -26,7 +28,7 @@ export class PageBudget {
   constructor(private readonly size: number) {}
 
   take(bytes: number): boolean {
-    if (this.items >= this.size || (this.items > 0 && this.bytes + bytes > 3 * 1024 * 1024)) return false;
+    if (this.items >= this.size || (this.items > 0 && this.bytes + bytes > PAGE_BYTES_MAX)) return false;
     this.items++;
     this.bytes += bytes;
     return true;

@@ -208,7 +208,6 @@ function addTo(counts: OffsetsByQueue, queue: number, count: number): void {
   if (count !== 0) counts[queue] = Math.max(0, (counts[queue] ?? 0) + count);
 }
 
-/** The groups of one shard, and their progress. */
 export class Groups {
   readonly byId: Map<string, GroupState> = new Map();
   private readonly byTopic: Map<string, Set<GroupState>> = new Map();
