@@ -146,7 +146,7 @@ export class NameServer {
     return this.metadata.watch((keys: readonly string[]): void => void (keys.some(isClusterKey) && changed()));
   }
 
-  /** Tells of changes to topics, groups and tombstones. Returns the function that ends the watch. */
+  /** Tells of changes to topics, groups, tombstones and principals. Returns the function that ends the watch. */
   watchDefinitions(changed: () => void): () => void {
     return this.metadata.watch((keys: readonly string[]): void => void (keys.every(isClusterKey) || changed()));
   }

@@ -12,7 +12,7 @@ export interface FilterSubject {
 type Truth = boolean | undefined;
 type Evaluate = (subject: FilterSubject) => Value;
 
-/** Turns a tree into closures, once, so that a message costs no dispatch on kinds. They never throw. */
+/** The tree is walked once, so that a message costs no dispatch on kinds. */
 export function compileExpression(expression: Expression): Evaluate {
   switch (expression.kind) {
     case "literal":

@@ -111,7 +111,7 @@ export function changeEntries(
   return entries;
 }
 
-/** The entries for a subscription that loses its unscanned messages below `earliest`, of which others hold some. */
+/** The entries for a subscription that misses its unscanned messages below `earliest`, where other groups hold some. */
 export function missedEntries(subscription: Subscription, queue: number, earliest: number): EventInit[] {
   const { group, member } = subscription;
   const { passed } = subscription.queue(queue);

@@ -1,4 +1,4 @@
-/** Groups once had an idle limit of 7 days by default, and stored it as if it had been asked for. */
+/** Release 0.1.0 gave groups an idle limit of 7 days by default, and stored it as if it had been asked for. */
 import { type GroupDefinition, IdleLimitOrigin } from "../../../../gen/gantry/store/v1/definitions_pb.js";
 import type { Group } from "../../../../gen/gantry/v1/group_pb.js";
 

@@ -1,4 +1,4 @@
-/** Shows a stored message to a filter, decoding only what the filter asks for. */
+/** Reads single fields of a stored message, without decoding the rest. */
 import { MAP_KEY_TAG, MESSAGE_TAGS } from "../../../common/model/encoding/message-scan.js";
 import { SENDER_ID_AT, senderIdBytes } from "../../../common/model/encoding/origin.js";
 import { copyBytes, WireReader } from "../../../common/model/encoding/wire.js";
@@ -97,6 +97,7 @@ function propertiesOf({ bytes, start, end }: MessageBytes): Map<string, string> 
   return properties;
 }
 
+/** Shows a message to a filter, decoding only what the filter asks for. */
 export class MessageFields implements FilterSubject {
   private tagText: string | undefined;
   private orderKeyText: string | undefined;
