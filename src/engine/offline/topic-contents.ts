@@ -15,6 +15,7 @@ import { openLogStore } from "../log/open-log-store.js";
 import type { ShardDirectory } from "../log/shard-directory.js";
 import { toReceivedMessage } from "../shard/delivery/received-messages.js";
 import { RecordFinder } from "../shard/record-finder.js";
+import { outboxBatchIn } from "../shard/record-hits.js";
 import { Recovery } from "../shard/recovery.js";
 import { type KeyedSend, KeyUses } from "../shard/send/key-uses.js";
 import { listPendingTimers } from "../shard/timers/pending-timers.js";
@@ -95,8 +96,7 @@ export class ShardContents {
   }
 
   async messagesIn({ id }: OutboxBatch): Promise<readonly IncomingMessage[]> {
-    const { events } = await this.reader.byId(id!);
-    const packed = events.find((event) => event.case === "outboxBatch")?.value.batch;
+    const packed = outboxBatchIn(await this.reader.byId(id!));
     if (!packed) throw this.damaged("its outbox lacks messages for the topic");
     return unpackTopicBatch(packed).messages;
   }

@@ -72,7 +72,7 @@ export async function verifyShard(options: { disk: Disk; directory: string; id: 
   const losses = canOpen ? [...audit.losses(recovery.state), ...unknownEnds(recovery)] : [];
   const unnamed = losses.splice(NAMED_LOSSES_MAX).length;
   if (unnamed > 0) losses.push(`There are ${unnamed} more losses like these.`);
-  // Without damage, they are what an earlier repair gave up.
+  // If no file is damaged, the missing messages are a loss that an earlier repair accepted.
   const severity = report.damage.length > 0 ? "damage" : "notice";
   for (const text of losses) findings.push({ severity, file: options.directory, text });
   const topics = [...recovery.state.topics.byId.values()].map(({ definition }) => definition);

@@ -65,6 +65,10 @@ export function halfIn({ events }: IdHits): StoredMessage | undefined {
   return half && heldMessage(half.value.held!);
 }
 
+export function outboxBatchIn({ events }: IdHits): TopicBatch | undefined {
+  return events.find((event) => event.case === "outboxBatch")?.value.batch;
+}
+
 /** The other messages of a transaction of several. */
 export function othersIn({ events }: IdHits): TopicBatch[] {
   return events.find((event) => event.case === "half")?.value.others ?? [];

@@ -3,7 +3,6 @@ import fs from "node:fs/promises";
 import { basename, dirname, join, resolve, sep } from "node:path";
 import { setTimeout as sleep } from "node:timers/promises";
 import { JumpCause } from "../../../gen/gantry/v1/topic_pb.js";
-import { GantryError } from "../../common/model/errors.js";
 import { readMetadataFile } from "../../cluster/nameserver/store/file-store.js";
 import { markLoss } from "../../engine/shard/accepted-loss.js";
 import { changesTooFast, ShardBackup } from "../../engine/offline/backup-shard.js";
@@ -11,7 +10,7 @@ import { consistentCut, type LogTail } from "../../engine/offline/consistent-cut
 import { isDirectoryLocked } from "../../engine/log/disk/directory-lock.js";
 import { isAbsent, isDiskFull, readWholeFile, writeWholeFile } from "../../engine/log/disk/disk.js";
 import { nodeDisk as disk } from "../../engine/log/disk/node-disk.js";
-import { explainDiskError, quotePath } from "../../engine/log/disk/storage-errors.js";
+import { explainDiskError } from "../../engine/log/disk/storage-errors.js";
 import {
   identityPath,
   listShardIds,
@@ -22,21 +21,13 @@ import {
   UNFINISHED_BACKUP,
 } from "../data/data-directory.js";
 import { refuseNewerData } from "../data/format-check.js";
-import { shardIn } from "./backup-folder.js";
+import { backupRefusal, shardIn } from "./backup-folder.js";
 
 /** Files that are copied separately, or belong to the running server alone. */
 const NOT_COPIED = /^(metadata|lock.*|reserve|.*\.tmp|.*\.damaged)$/;
 const METADATA_READS_MAX = 20;
 const METADATA_PAUSE_MS = 50;
 const CUTS_MAX = 50;
-
-export function backupRefusal(
-  target: string,
-  why: string,
-  hint: string = "Choose a new or empty folder with --to.",
-): GantryError {
-  return new GantryError("DIRECTORY_UNUSABLE", `Cannot back up to ${quotePath(target)}: ${why}.`, { hint });
-}
 
 async function realPath(path: string): Promise<string> {
   return fs.realpath(path).catch(async () => join(await realPath(dirname(path)), basename(path)));

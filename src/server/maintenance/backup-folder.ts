@@ -20,6 +20,14 @@ export function isBackupName(name: string): boolean {
   return BACKUP_NAME.test(name);
 }
 
+export function backupRefusal(
+  target: string,
+  why: string,
+  hint: string = "Choose a new or empty folder with --to.",
+): GantryError {
+  return new GantryError("DIRECTORY_UNUSABLE", `Cannot back up to ${quotePath(target)}: ${why}.`, { hint });
+}
+
 /** Unlike a server, a command does not wait for room on the disk that it writes to. */
 export function explainWriteError(caught: unknown, folder: string, remedy: string = "choose another disk"): unknown {
   if (!isDiskFull(caught)) return explainDiskError(caught, folder);

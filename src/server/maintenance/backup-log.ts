@@ -41,7 +41,7 @@ async function follow({ disk, path, shard }: ShardDirectory, leader: LeaderLog):
     failed: (): void => signal.raise(),
   });
   const { log } = engine;
-  const syncedBut = async (bytes: number): Promise<void> => {
+  const awaitUnsyncedAtMost = async (bytes: number): Promise<void> => {
     while (log.endPosition - log.syncedPosition > bytes) {
       if (engine.failure) throw engine.failure;
       if (log.isStalled) throw diskFull(path);
@@ -57,9 +57,9 @@ async function follow({ disk, path, shard }: ShardDirectory, leader: LeaderLog):
       const end = log.endPosition + bytes.length;
       engine.appendFromLeader(bytes);
       if (log.endPosition < end) throw diskFull(path);
-      await syncedBut(UNSYNCED_BYTES_MAX);
+      await awaitUnsyncedAtMost(UNSYNCED_BYTES_MAX);
     }
-    await syncedBut(0);
+    await awaitUnsyncedAtMost(0);
     await engine.sweepNow();
     await engine.drain(new GantryError("CLOSED", "The copy is complete."));
     if (engine.failure) throw engine.failure;

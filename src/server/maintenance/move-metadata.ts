@@ -35,8 +35,7 @@ async function readSource(data: string, identity: Identity): Promise<MetadataFil
   if (!file && identity.joined)
     throw refusal(`${quotePath(data)} is the data directory of a broker.`, "Give the name server's with --data.");
   const isOwn = file && new Catalog([...file.entries.values()]).cluster?.id === identity.clusterId;
-  // A lone name server has no shards to repair a torn file from. If the file lacks anything, the brokers will report
-  // it.
+  // A lone name server has no shards to repair a torn file from. The brokers will report what it lacks.
   if (isOwn && (file.intact || identity.broker === "")) return file;
   throw refusal(
     `The file ${quotePath(path)} is missing, damaged or from another cluster.`,

@@ -20,7 +20,7 @@ export interface RemoteOptions extends ChannelOptions {
   readonly timeoutMs: number;
 }
 
-export function isPassing(caught: unknown): boolean {
+export function isTransient(caught: unknown): boolean {
   return caught instanceof GantryError && (caught.retryable || caught.code === "UNAVAILABLE");
 }
 
@@ -36,14 +36,14 @@ export class RemoteCluster {
     return addresses[this.failures % addresses.length]!;
   }
 
-  /** Runs `step` again while it fails for a passing reason, such as a failover. `step` must be safe to repeat. */
+  /** Runs `step` again while it fails for a transient reason, such as a failover. `step` must be safe to repeat. */
   async retrying<Result>(step: (failingMs: number) => Promise<Result>): Promise<Result> {
     for (let sinceMs: number | undefined; ; await sleep(RETRY_MS)) {
       try {
         return await step(sinceMs === undefined ? 0 : Math.ceil(performance.now() - sinceMs));
       } catch (caught) {
         sinceMs ??= performance.now();
-        if (!isPassing(caught) || performance.now() - sinceMs >= this.options.timeoutMs) throw caught;
+        if (!isTransient(caught) || performance.now() - sinceMs >= this.options.timeoutMs) throw caught;
         this.failures++;
       }
     }

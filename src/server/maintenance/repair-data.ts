@@ -1,4 +1,4 @@
-// Gets a stopped lone broker's directory going again. Whatever it takes out goes to a folder of its own.
+// Repairs the data directory of a stopped lone broker. The files that it removes are kept in a folder `repair-TIME`.
 import { copyFile, link } from "node:fs/promises";
 import { basename, dirname, join, relative, resolve } from "node:path";
 import { ReplicaMark } from "../../cluster/replica/replica-mark.js";
@@ -22,9 +22,9 @@ import type { DataReport } from "./verify-data.js";
 export interface RepairReport {
   /** A sentence for each step. */
   readonly done: string[];
-  /** What it could not put right. */
+  /** The damage that it could not repair. */
   readonly left: string[];
-  /** Absent if nothing was taken out. */
+  /** Absent if no file was removed. */
   keptIn?: string;
 }
 

@@ -3,7 +3,8 @@
  * topic, so the n-th gets offset n, and a run that was interrupted goes on where each queue ends.
  *
  * Until it is done the groups are paused, and a paused group whose name has the backup's fingerprint marks the topic as
- * this restore's. A second mark says that only the timers are left, whose firing moves the queues' ends.
+ * this restore's. A second mark says that the queues are complete. Only then are the timers sent, because one that fires
+ * would take an offset.
  */
 import { randomBytes } from "node:crypto";
 import { create, equals, type MessageInitShape, toBinary } from "@bufbuild/protobuf";
@@ -28,7 +29,7 @@ import {
   withBackedUpTopic,
 } from "./backed-up-topic.js";
 import { findBackup } from "./backup-folder.js";
-import { isPassing, type RemoteCluster } from "./remote-cluster.js";
+import { isTransient, type RemoteCluster } from "./remote-cluster.js";
 
 const { method } = Admin;
 const BATCH_BYTES = 2 * 1024 * 1024;
@@ -58,7 +59,7 @@ function toSendAgain(received: ReceivedMessage): Message {
   return toSend({ ...received, ttlMs: received.ttlMs && (leftMs > 0n ? leftMs : 1n) });
 }
 
-/** A key that a batch repeats would be a duplicate, whatever the topic's window, so it starts the next batch. */
+/** An idempotency key that is repeated within a batch is always a duplicate, so a repeat starts the next batch. */
 async function* inBatches<Item>(
   items: AsyncIterable<Item> | Iterable<Item>,
   messageOf: (item: Item) => Message,
@@ -88,6 +89,7 @@ function checked(results: SendResult[]): SendResult[] {
   return results;
 }
 
+/** For `catch`: turns an error with this code into undefined. */
 function unless(code: string): (caught: unknown) => undefined {
   return (caught) => {
     if (GantryError.from(caught).code !== code) throw caught;
@@ -111,7 +113,7 @@ class Restore {
     await this.countContents();
     await this.restore().catch((caught: unknown): never => {
       const { code, reason, hint } = GantryError.from(caught);
-      if (!isPassing(caught)) throw caught;
+      if (!isTransient(caught)) throw caught;
       const next = `Topic ${quote(this.result.topic)} may be half restored, with its groups paused. Run the same command again to go on.`;
       throw new GantryError(code, reason, { hint: [hint, next].filter(Boolean).join(" ") });
     });

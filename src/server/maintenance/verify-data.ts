@@ -30,7 +30,7 @@ export interface ShardSummary {
 export interface DataReport {
   /** Absolute. */
   readonly data: string;
-  /** No finding is damage. */
+  /** True if no finding is damage. */
   readonly ok: boolean;
   readonly shards: ShardSummary[];
   readonly missingShards: number[];

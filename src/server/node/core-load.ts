@@ -19,7 +19,7 @@ function readCoreUse(): CoreUse {
   return { activeMs: performance.eventLoopUtilization().active, cpuMs: (user + system) / 1000 };
 }
 
-/** For the life of a process that is all Gantry's. The function that it returns says whether its one thread is the limit. */
+/** Returns a function that says whether the main thread limits the server. It never stops, so not for an embedded one. */
 export function watchCoreLoad(clock: Clock, read: () => CoreUse = readCoreUse): () => boolean {
   let busySamples = 0;
   const sample = (): void => {

@@ -14,7 +14,7 @@ const SETTINGS: Readonly<Record<string, string>> = {
   "allocation-site-pretenuring": "--no-allocation-site-pretenuring",
 };
 
-/** For a process that is all Gantry's. What Node was started with stands. */
+/** Affects the whole process, so not for an embedded server. Flags that Node was started with are left as they are. */
 export function tuneGarbageCollector(): void {
   const given = process.execArgv.join(" ").replaceAll("_", "-");
   for (const [name, flag] of Object.entries(SETTINGS)) if (!given.includes(name)) setFlagsFromString(flag);

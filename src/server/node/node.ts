@@ -28,9 +28,9 @@ export interface CommonOptions extends Options<Exclude<SettingName, `etcd${strin
   portLimits?: Partial<PortLimits> | undefined;
   /** Default: a lock in the real file system, which a simulated disk has no use for. */
   lock?: ((directory: string) => Promise<DirectoryLock>) | undefined;
-  /** Set where the process is all Gantry's. */
+  /** Absent for an embedded server, which shares its thread with the user's program. */
   isCoreBusy?: (() => boolean) | undefined;
-  /** Takes each port. Default: from the system. */
+  /** Provides the listener for each port. Default: binds it. */
   bind?: Bind | undefined;
   /** For a worker, whose supervisor has checked and locked the data directory: where it keeps its own reserve. */
   workerFolder?: string | undefined;

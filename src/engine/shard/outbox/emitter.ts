@@ -67,7 +67,7 @@ export class Emitter {
     checkTimerRoom(this.deps, delayed);
   }
 
-  /** Each topic has one batch. Messages for a topic that has just been deleted go with it. Use the result in this tick. */
+  /** Give one batch for each topic. Messages for a deleted topic are dropped. Use the result in this tick. */
   begin(batches: readonly TopicBatch[], origin: Origin): Emission {
     const { state, journal, definitions, relay } = this.deps;
     const routed = batches.flatMap((batch) => (state.droppedIds.has(batch.topic.id) ? [] : this.route(batch)));

@@ -12,6 +12,7 @@ import type { SendToShard } from "../../../common/model/shard-api.js";
 import { Semaphore } from "../../../common/util/semaphore.js";
 import type { Lane } from "../../state/outbox.js";
 import type { Needs } from "../parts.js";
+import { outboxBatchIn } from "../record-hits.js";
 import type { OutboxHold } from "./outbox-hold.js";
 
 /** What one lane reads from the log at once. It sends new batches straight on while it has no more than this many. */
@@ -62,7 +63,7 @@ function windowOf({ batches }: Lane, countMax: number): OutboxBatch[] {
   return window;
 }
 
-/** A deleted topic takes its messages with it. A shard forgets a batch's receipts only after this one has had them. */
+/** The batch needs no resend: its topic is deleted, or its shard has stored it and has since forgotten the receipts. */
 function isFinal({ code }: GantryError): boolean {
   return code === "TOPIC_NOT_FOUND" || code === "OUTCOME_UNKNOWN";
 }
@@ -120,7 +121,7 @@ export class OutboxRelay {
     return [...pending].find((batch) => state.outbox.has(batch));
   }
 
-  /** The same for all that is on its way to a topic now. */
+  /** Like `waitFor`, for all the batches that the outbox now has for a topic. */
   waitForTopic(topicId: string): Promise<OutboxBatch | undefined> {
     const lasts = [...this.deps.state.outbox.lanes.values()].map(({ batches }) => batches.at(batches.size - 1)!);
     return this.waitFor(lasts.filter((batch) => batch.topicId === topicId));
@@ -183,8 +184,7 @@ export class OutboxRelay {
   }
 
   private async read({ id }: OutboxBatch): Promise<PackedBatch | undefined> {
-    const { events } = await this.deps.reader.byId(id!);
-    return events.find((event) => event.case === "outboxBatch")?.value.batch;
+    return outboxBatchIn(await this.deps.reader.byId(id!));
   }
 
   private async send(

@@ -1,6 +1,7 @@
 /**
  * Decides which messages are removed, and logs that as a trim of each queue. Only `maxAgeMs`, `maxBytes` and a purge
- * remove a message that a group still needs: a trim that goes past a failed or parked one leaves it held. The Compactor frees the space later.
+ * remove a message that a group still needs: a trim that goes past a failed or parked one leaves it held. The
+ * Compactor frees the space later.
  */
 import type { Subscription } from "../../state/groups/groups.js";
 import { missedEntries } from "../../state/groups/history.js";

@@ -37,7 +37,7 @@ function cancellationOf({ held, slot, hasOwnWheel }: Delayed, timeMs: number): E
   return { case: "delayCancelled", value: { topicId: held!.topicId, id: held!.id!, slot: slot!, timeMs, lookupKeys } };
 }
 
-function after({ dueAtMs, number }: Slot): Rank {
+function rankAfterSlot({ dueAtMs, number }: Slot): Rank {
   return { major: dueAtMs, minor: number + 1 };
 }
 
@@ -180,14 +180,14 @@ export class TimerScheduler {
     const turn = (this.turn = { wheel: number, addedDueAtMs: Infinity });
     const gainsTimers = state.timers.gainsTimers(wheel);
     const term = terms.timer(number);
-    const search = { term, from: after(wheel.cursor), limit: FIRE_MESSAGES_MAX, bytesMax: FIRE_BYTES_MAX };
+    const search = { term, from: rankAfterSlot(wheel.cursor), limit: FIRE_MESSAGES_MAX, bytesMax: FIRE_BYTES_MAX };
     const found = await reader.search({ ...search, throughMajor: this.throughMsOf(wheel) });
     // The clock is read again, since it may have stepped back during the search.
     const throughMs = Math.min(turn.addedDueAtMs, clock.wallMs());
     if (!state.timers.wheels.has(number)) return this.forget(number);
     const hits = found.filter(({ major }) => major <= throughMs);
     if (hits.length > 0) this.fire(number, hits);
-    const [next] = await reader.scan(term, after(wheel.cursor), 1);
+    const [next] = await reader.scan(term, rankAfterSlot(wheel.cursor), 1);
     const dueAtMs = Math.min(next?.major ?? Infinity, turn.addedDueAtMs);
     if (dueAtMs < Infinity) this.expect(number, dueAtMs);
     else this.forget(number);

@@ -8,7 +8,7 @@ import type { HeldDefinitions } from "../../../engine/shard/shard-engine.js";
 import type { Options } from "../../config/config-settings.js";
 import type { MetricLines } from "../../http/exposition.js";
 
-/** A public port goes by its flag. This is the name of the one that only a worker's siblings dial. */
+/** Public ports are named by their flags. This names the port that only a worker's siblings dial. */
 export const PRIVATE_PORT = "private";
 
 /** The loopback ports between a broker's processes. The supervisor binds them, so they outlive a worker. */
@@ -41,7 +41,7 @@ export interface WorkerCalls {
   adopt(entries: StoreEntry[], revision: number): void;
   apply(writes: StoreChange["writes"], revision: number): void;
   update(state: BrokerState): void;
-  /** Its answer shows that all earlier calls have been taken. */
+  /** Its answer shows that all earlier calls have been handled. */
   ping(): void;
   boot(setup: WorkerSetup): Promise<void>;
   openLoneShards(): Promise<HeldDefinitions>;

@@ -25,7 +25,7 @@ import { WorkerPool } from "./worker-pool.js";
 /** Holds the most cores that the broker has added shards for. */
 const MOST_CORES_FILE = "most-cores";
 
-/** Makes a folder for each worker, and frees the reserves of workers that are no more. */
+/** Makes a folder for each worker, and frees the reserves of workers that no longer exist. */
 async function prepareFolders(data: string, cores: number): Promise<string[]> {
   const parent = workersDirectory(data);
   const folders = Array.from({ length: cores }, (_, index: number): string => join(parent, String(index)));
@@ -35,7 +35,7 @@ async function prepareFolders(data: string, cores: number): Promise<string[]> {
   return folders;
 }
 
-/** A broker brings a shard for each core, once. If the note of that is lost, the cluster gets a few shards more. */
+/** Adds a shard for each core that the broker has not had before. If the file is lost, a few too many are added. */
 async function addShards({ data, logger }: Site, { changes }: NameServer, name: string, cores: number): Promise<void> {
   const file = join(workersDirectory(data), MOST_CORES_FILE);
   const most = Number(await readFile(file, "utf8").catch((): string => "")) || 1;
@@ -50,7 +50,7 @@ class Supervisor {
   private readonly publicPorts: Map<string, Listener> = new Map();
   private lock: DirectoryLock | undefined;
 
-  /** For `runNode`, to note what it takes. */
+  /** For `runNode`. They keep its ports and its lock, which the workers need. */
   readonly hooks: Pick<CommonOptions, "bind" | "lock"> = {
     bind: async (address: string, flag: string): Promise<Listener> => {
       const listener = await Listener.bind(address, flag);
