@@ -16,7 +16,7 @@ export interface TlsFlags {
 
 export function tlsOptions(): Option[] {
   return [
-    // Commander would take any value of the variable for "on".
+    // GANTRY_TLS is read in `readTls`, because commander would take even "false" to mean on.
     new Option("--tls", "connect with TLS; each of the next four implies it (env: GANTRY_TLS)"),
     new Option("--tls-ca <file>", "the authority to trust, if it is not a public one")
       .env("GANTRY_TLS_CA")
@@ -31,7 +31,7 @@ export function tlsOptions(): Option[] {
 
 export async function readTls({ tls, tlsCa, tlsCert, tlsKey, tlsServerName }: TlsFlags): Promise<TlsOptions | false> {
   if (!tlsCert !== !tlsKey) throw new UsageError("A client certificate needs both --tls-cert and --tls-key.");
-  // Taking it for "off" would send messages in the clear because a template lacked a value.
+  // An empty value usually comes from a broken template. Taking it for "off" would send messages in the clear.
   if (process.env.GANTRY_TLS === "" && !tls)
     throw new UsageError("GANTRY_TLS is empty. Set it to true or false, or remove it.");
   try {

@@ -8,7 +8,7 @@ import { aimAdvice, shellWord } from "../common/model/reports/commands.js";
 import { DEFAULTS } from "../common/model/limits.js";
 import { readTls, type TlsFlags, tlsOptions } from "./client-tls.js";
 import { UsageError } from "./errors.js";
-import { argument, duration } from "./options.js";
+import { argument, inRange } from "./options.js";
 
 export interface ClientOptions extends TlsFlags {
   /** Addresses with commas between them. */
@@ -31,7 +31,7 @@ function parseDirect(text: string): boolean {
 }
 
 function parseServers(text: string): string {
-  // The default would aim a command that was meant for one server at another.
+  // Falling back to the default could send the command to the wrong server.
   if (text === "") throw badValue(text, "is empty", `Give HOST:PORT, or leave it out for ${DEFAULTS.address}.`);
   return text.split(",").map(checkedAddress).join(",");
 }
@@ -46,9 +46,11 @@ export function clientOptions(): Option[] {
       .env("GANTRY_DIRECT")
       .argParser(argument(parseDirect)),
     ...tlsOptions(),
-    // Commander would take any value of the variable for "on".
+    // Its variable is read in `environmentAllowsPlaintext`, because commander would take even "false" to mean on.
     new Option("--allow-plaintext", "send the token beyond this machine without TLS (env: GANTRY_ALLOW_PLAINTEXT)"),
-    new Option("--timeout <duration>", "how long a call keeps trying; default 30s").argParser(duration),
+    new Option("--timeout <duration>", "how long a call keeps trying; default 30s").argParser(
+      inRange({ unit: "duration", min: 1 }),
+    ),
     new Option("--json", "print JSON, for scripts"),
   ];
 }

@@ -1,11 +1,11 @@
 #!/usr/bin/env node
-// Node starts its pool of threads at the first use, and loading an ES module is one. So the command starts as CommonJS.
+// This file is CommonJS so that it can size Node's thread pool. Loading an ES module would already start the pool.
 
-// Name look-ups may hold half of the pool for seconds, and reads take a quarter. Of the default four threads, that could
-// leave the logs none.
+// Name look-ups may hold half of the pool for seconds, and reads take a quarter. With the default of four threads, writes
+// to the logs could be left waiting.
 process.env.UV_THREADPOOL_SIZE ??= "64";
 
-/** As Node does for an ES module, so that a command that never finished does not exit with success. */
+/** A command that never finished must not exit with success. Node gives an unfinished ES module this same code. */
 function reportUnfinished(): void {
   process.exitCode ||= 13;
 }

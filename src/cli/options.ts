@@ -1,10 +1,18 @@
 // Flags that several commands share, and the parsers of their values.
 import { type Command, InvalidArgumentError, Option } from "commander";
-import { badValue, parseChoice, parseDuration, parseInteger, parseSize } from "../common/model/quantities.js";
+import {
+  badValue,
+  isUnlimited,
+  parseChoice,
+  parseDuration,
+  parseInRange,
+  parseInteger,
+  parseSize,
+  type Range,
+} from "../common/model/quantities.js";
 import { GantryError } from "../common/model/errors.js";
 import { UsageError } from "./errors.js";
 import { type Start, parseStart, parseTime } from "./time.js";
-import { isUnlimited } from "../common/model/quantities.js";
 
 export type Parser<Value> = (text: string) => Value;
 
@@ -26,6 +34,10 @@ export const positiveInteger: Parser<number> = argument((text) => parseInteger(t
 export const time: Parser<Date> = argument(parseTime);
 export const start: Parser<Start> = argument(parseStart);
 
+export function inRange(range: Range): Parser<number> {
+  return argument((text) => parseInRange(text, range));
+}
+
 /** An unset shell variable must not widen a selection to everything. */
 export const nonEmpty: Parser<string> = argument((text) => {
   if (text === "") throw badValue(text, "is empty", "Give it a value, or leave it out.");
@@ -36,7 +48,7 @@ export function choice<Choice extends string>(...choices: Choice[]): Parser<Choi
   return argument((text) => parseChoice(text, choices));
 }
 
-/** For a limit that 0 lifts. */
+/** For a limit where 0 means no limit. It also takes words such as "none". */
 export function orUnlimited(parse: Parser<number>): Parser<number> {
   return (text) => (isUnlimited(text) ? 0 : parse(text));
 }
@@ -49,19 +61,25 @@ export function listOf<Value>(parse: Parser<Value>): (text: string, earlier?: Va
   ];
 }
 
+/** Unlike `listOf`, it refuses an empty list: an unset shell variable must not widen a selection or a rule. */
+export function nonEmptyList(text: string, earlier?: string[]): string[] {
+  return listOf(nonEmpty)(nonEmpty(text), earlier);
+}
+
 export interface FilterOptions {
   tags?: string[];
   filter?: string;
 }
 
-/** Only where there is a filter to clear does an empty value mean that. Elsewhere it is an unset shell variable. */
+/** With `clears`, an empty value removes the filter. Otherwise it is refused, as a likely unset shell variable. */
 export function addFilterOptions(command: Command, { clears = false }: { clears?: boolean } = {}): Command {
-  const checked: Parser<string> = clears ? (text) => text : nonEmpty;
   return command
-    .option("--tags <a,b>", "only messages with one of these tags", (text, tags?: string[]) =>
-      listOf(nonEmpty)(checked(text), tags),
-    )
-    .option("--filter <sql>", "only messages that meet a condition over properties, TAGS and ORDER_KEY", checked);
+    .option("--tags <a,b>", "only messages with one of these tags", clears ? listOf(nonEmpty) : nonEmptyList)
+    .option(
+      "--filter <sql>",
+      "only messages that meet a condition over properties, TAGS and ORDER_KEY",
+      clears ? (text: string) => text : nonEmpty,
+    );
 }
 
 /** Scripts pass `--yes` to whatever changes something, so a command that does not ask takes it too. */

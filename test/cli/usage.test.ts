@@ -50,6 +50,8 @@ it.each([
   ["topci list", /Did you mean topic/],
   ["send t a --dely 1s", /Did you mean --delay/],
   ["send t a --delay 30", /--delay "30" has no unit/],
+  ["send t a --ttl 0", /--ttl "0" is too small. Give at least 1ms/],
+  ["send t a --deliver-at 9000-01-01T00:00Z", /--deliver-at is too far ahead/],
   ["send t caf\ufffd", /--format raw/],
   ["send t a --file b", /not both/],
   ["send t a -H \x1b[2J", /"\\u001b\[2J" is not a property/],

@@ -204,7 +204,7 @@ describeWith(["chromium"], "the console", () => {
     await visit("topics/codes");
     await button("Send a message").click();
     await dialog.getByLabel("Priority").fill("7");
-    await dialog.getByLabel("Time to live").fill("0.001");
+    await dialog.getByLabel("Time to live").fill("1ms");
     await button("Send", dialog).click();
     await shows("Expired", ".detail");
     expect(await collect(client.read({ topic: "codes" }))).toMatchObject([{ priority: 7, ttlMs: 1 }]);

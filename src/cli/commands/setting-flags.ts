@@ -1,8 +1,8 @@
 // The flags and the report lines of topic and group settings. Both follow from what the .proto files declare.
 import { type Command, Option } from "commander";
 import { formatSetting, type Setting, type SettingValue } from "../../common/model/settings.js";
-import { formatDuration, formatSize, parseBoolean, parseInteger } from "../../common/model/quantities.js";
-import { argument, choice, duration, listOf, nonEmpty, orUnlimited, type Parser, size } from "../options.js";
+import { formatDuration, formatSize, parseBoolean } from "../../common/model/quantities.js";
+import { argument, choice, inRange, listOf, nonEmpty, orUnlimited, type Parser } from "../options.js";
 
 /** A longer list is shown in the help by its two ends. */
 const DEFAULTS_LISTED_MAX = 3;
@@ -18,10 +18,8 @@ function showDefault(setting: Setting): string | undefined {
   return `${showSetting(setting, value[0]!)} to ${showSetting(setting, value.at(-1)!)}`;
 }
 
-/** The upper bound is left to the server, which may be of another release. */
-function numberParser({ unit, min, zeroWord }: Setting): Parser<number> {
-  const parse = { duration, size, count: argument((text) => parseInteger(text, min)) }[unit];
-  return zeroWord === "" ? parse : orUnlimited(parse);
+function numberParser(setting: Setting): Parser<number> {
+  return setting.zeroWord === "" ? inRange(setting) : orUnlimited(inRange(setting));
 }
 
 /** For a list, it parses one item. */

@@ -23,7 +23,7 @@ async function readHead(chunks: AsyncIterator<Buffer>): Promise<Buffer> {
   return head;
 }
 
-/** Nothing of a chunk is handed on unless all of it is text: a binary file, such as a PDF, may start with a few lines. */
+/** Yields a chunk only if all of it is text, because a binary file such as a PDF may start with a few lines of text. */
 export async function* toUtf8(
   source: AsyncIterable<Buffer>,
   onEncoding: (encoding: string) => void,

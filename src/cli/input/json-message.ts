@@ -1,4 +1,4 @@
-// One line of `send --format jsonl`.
+// Reads one line of `send --format jsonl` or of `transaction prepare`.
 import { isUtf8 } from "node:buffer";
 import { matchName, suggestName } from "../../common/model/suggest.js";
 import { parseInteger } from "../../common/model/quantities.js";
@@ -39,15 +39,16 @@ type Sources = Partial<Record<Field, string>>;
 
 const AS_LINES = "To send each line as it is, use --format lines.";
 
-function unknownField(name: string): GantryError {
-  return invalid(`a message has no field ${quote(name)}.`, `${suggestName(name, SENT_FIELDS)} ${AS_LINES}`);
+function unknownField(name: string, otherWay: string): GantryError {
+  return invalid(`a message has no field ${quote(name)}.`, `${suggestName(name, SENT_FIELDS)} ${otherWay}`.trim());
 }
 
-function readSources(line: Buffer): Sources {
+/** `otherWay` ends the hint for a line that may not be meant as a message in JSON. */
+function readSources(line: Buffer, otherWay: string): Sources {
   if (!isUtf8(line)) throw invalid("it is not valid UTF-8.", 'Save the file as UTF-8, and put binary in "bodyBase64".');
-  // Files that were joined with `cat` keep their byte-order marks.
+  // `trim` also drops a byte-order mark, which files that were joined with `cat` have in the middle.
   const text = line.toString().trim();
-  const shape = `Write one object a line, such as {"body":"paid"}. ${AS_LINES}`;
+  const shape = `Write one object a line, such as {"body":"paid"}. ${otherWay}`.trim();
   if (text.startsWith("[")) throw invalid("it starts a JSON array.", `${shape} jq -c '.[]' turns an array into lines.`);
   if (text === "{") throw invalid("its object is spread over several lines.", `${shape} jq -c . does that.`);
   try {
@@ -59,12 +60,12 @@ function readSources(line: Buffer): Sources {
   const sources: Sources = {};
   for (const [name, source] of jsonMembers(text)) {
     const field = EXACT_NAMES.has(name) ? (name as Field) : matchName(name, FIELDS);
-    if (!field) throw unknownField(name);
+    if (!field) throw unknownField(name, otherWay);
     if (sources[field] !== undefined) throw invalid(`"${field}" is given twice.`, "Keep one of them.");
     if (source !== "null") sources[field] = source;
   }
   const stray = sources.storedAt === undefined && REPORT_FIELDS.find((field) => sources[field] !== undefined);
-  if (stray) throw unknownField(stray);
+  if (stray) throw unknownField(stray, otherWay);
   return sources;
 }
 
@@ -79,12 +80,13 @@ function wellFormed(field: string, text: string): string {
   throw invalid(`${quote(field)} has half of a surrogate pair.`, "UTF-8 cannot hold it: complete or remove it.");
 }
 
-function readBody({ body, bodyBase64 }: Sources): string | Buffer {
+function readBody({ body, bodyBase64 }: Sources, otherWay: string): string | Buffer {
   if (body !== undefined && bodyBase64 !== undefined) {
     throw invalid('it has both "body" and "bodyBase64".', "Keep one of them.");
   }
   if (body !== undefined) return body[0] === '"' ? readText("body", body) : body;
-  if (bodyBase64 === undefined) throw invalid('it has no "body".', `Write "body":"" for an empty one. ${AS_LINES}`);
+  if (bodyBase64 === undefined)
+    throw invalid('it has no "body".', `Write "body":"" for an empty one. ${otherWay}`.trim());
   // Node's decoder skips what it does not understand, so the result is checked by encoding it again.
   const encoded = readText("bodyBase64", bodyBase64).replace(/\s/g, "").replace(/==?$/, "");
   const bytes = Buffer.from(encoded, "base64");
@@ -121,15 +123,20 @@ function readValue<Value>(field: Field, source: string, parse: (text: string) =>
 
 /** A line that names its own topic. */
 export function parseTopicMessage(line: Buffer): TopicMessage {
-  const { topic } = readSources(line);
+  const sources = readSources(line, "");
+  const { topic } = sources;
   if (topic === undefined) throw invalid('it has no "topic".', 'Write it as {"topic":"orders","body":"placed"}.');
-  return { ...parseJsonMessage(line, {}), topic: readText("topic", topic) };
+  return { ...messageOf(sources, { body: readBody(sources, "") }), topic: readText("topic", topic) };
 }
 
 /** `defaults` come from the flags. The line's own fields win, and properties are merged. */
 export function parseJsonMessage(line: Buffer, defaults: OutgoingMessage): OutgoingMessage {
-  const sources = readSources(line);
-  const message: OutgoingMessage = { ...defaults, body: readBody(sources) };
+  const sources = readSources(line, AS_LINES);
+  return messageOf(sources, { ...defaults, body: readBody(sources, AS_LINES) });
+}
+
+function messageOf(sources: Sources, defaults: OutgoingMessage): OutgoingMessage {
+  const message = { ...defaults };
   for (const field of ["tag", "orderKey", "idempotencyKey"] as const) {
     if (sources[field] !== undefined) message[field] = readText(field, sources[field]);
   }

@@ -118,7 +118,23 @@ export function parseInteger(text: string, min: number = 0, max: number = Number
   const value = /^\d+(\.0)?$/.test(text.trim()) ? Number(text) : NaN;
   if (value >= min && value <= max) return value;
   const range = max === Number.MAX_SAFE_INTEGER ? `of ${min} or more` : `from ${min} to ${max}`;
-  throw badValue(text, `is not a whole number ${range}`, "Write digits only.");
+  throw badValue(text, `is not a whole number ${range}`, Number.isNaN(value) ? "Write digits only." : "");
+}
+
+export interface Range {
+  readonly unit: "count" | "duration" | "size";
+  readonly min?: number;
+  readonly max?: number;
+}
+
+/** A count, a duration or a size. A refusal gives the range in the units that a person would type. */
+export function parseInRange(text: string, { unit, min = 0, max = Number.MAX_SAFE_INTEGER }: Range): number {
+  if (unit === "count") return parseInteger(text, min, max);
+  const [value, format] =
+    unit === "duration" ? [parseDuration(text), formatDuration] : [parseSize(text), formatExactSize];
+  if (value < min) throw badValue(text, "is too small", `Give at least ${format(min)}.`);
+  if (value > max) throw badValue(text, "is too large", `Give at most ${format(max)}.`);
+  return value;
 }
 
 export function parseBoolean(text: string): boolean {

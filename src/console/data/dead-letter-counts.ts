@@ -22,7 +22,7 @@ export interface Counts {
   readonly errors: readonly ErrorTally[];
 }
 
-/** A count reads every dead letter. While their number stays the same, it is repeated only after this many times its cost. */
+/** Counting reads every dead letter. While their number is unchanged, the next count waits this many times as long as the last took. */
 const REST_PER_COUNT_TIME = 50;
 
 /** `dead` is how many the group has in all. A count that is no longer wanted stops at its next page. */

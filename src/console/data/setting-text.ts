@@ -4,31 +4,30 @@ import {
   formatDuration,
   formatExactSize,
   isUnlimited,
-  parseDuration,
-  parseInteger,
-  parseSize,
+  parseInRange,
+  type Range,
 } from "../../common/model/quantities.js";
 import { currentValue, type Setting, type SettingValue } from "../../common/model/settings.js";
 
-export type Quantity = Pick<Setting, "label" | "unit" | "zeroWord">;
-
-const UINT32_MAX = 2 ** 32 - 1;
+export interface Quantity extends Range {
+  readonly label: string;
+  /** The word for 0, if 0 means "no limit". */
+  readonly zeroWord?: string;
+}
 
 /** Exact, so that `parseQuantity` reads it back. */
-export function quantityText({ unit, zeroWord }: Quantity, value: number): string {
+export function quantityText({ unit, zeroWord = "" }: Quantity, value: number): string {
   if (value === 0 && zeroWord !== "") return zeroWord;
   return { count: String, duration: formatDuration, size: formatExactSize }[unit](value);
 }
 
-export function parseQuantity({ label, unit, zeroWord }: Quantity, text: string): number {
-  if (zeroWord !== "" && isUnlimited(text)) return 0;
+export function parseQuantity(quantity: Quantity, text: string): number {
+  if (quantity.zeroWord && isUnlimited(text)) return 0;
   try {
-    return unit === "count"
-      ? parseInteger(text, 0, UINT32_MAX)
-      : { duration: parseDuration, size: parseSize }[unit](text);
+    return parseInRange(text, quantity);
   } catch (caught) {
     const { reason, hint } = GantryError.from(caught);
-    throw new GantryError("INVALID_ARGUMENT", `${label}: ${reason}`, { hint });
+    throw new GantryError("INVALID_ARGUMENT", `${quantity.label}: ${reason}`, { hint });
   }
 }
 

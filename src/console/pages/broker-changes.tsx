@@ -8,12 +8,11 @@ import {
   type ForceLeaderResponse,
   NameServer,
 } from "../../../gen/gantry/v1/name_server_pb.js";
-import { GantryError } from "../../common/model/errors.js";
 import { describeLoss, FEWER_REPLICAS, replicasLeft } from "../../common/model/reports/cluster-changes.js";
 import { call } from "../data/api.js";
 import { may } from "../data/rights.js";
 import { useQuery } from "../data/use-query.js";
-import { ActionButton } from "../parts/action.js";
+import { ActionButton, notDone } from "../parts/action.js";
 import { When } from "../parts/layout.js";
 import { QuantitiesCard } from "../parts/quantities-card.js";
 
@@ -76,8 +75,7 @@ function LossPreview({ shard, shown }: { shard: number; shown: Shown }): VNode {
 export function ForceLeader({ shard }: { shard: number }): VNode {
   const shown: Shown = useRef(undefined);
   const run = async (): Promise<string> => {
-    if (!shown.current)
-      throw new GantryError("INVALID_ARGUMENT", "Nothing was changed, since there is no preview of the loss.");
+    if (!shown.current) throw notDone("Nothing was changed, since there is no preview of the loss.");
     const { broker, epoch } = shown.current;
     await call(NameServer.method.forceLeader, { shard, broker, acceptLossAtEpoch: epoch });
     return `Broker ${broker} was made the leader of shard ${shard}.`;

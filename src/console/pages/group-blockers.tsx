@@ -5,23 +5,12 @@ import { call } from "../data/api.js";
 import { count, wait } from "../data/format.js";
 import { messageLink, type UrlQuery } from "../data/route.js";
 import { usePages } from "../data/use-pages.js";
-import { ActionButton } from "../parts/action.js";
 import { Badge, Card, NoMatch, When } from "../parts/layout.js";
 import { emptyPage, Pager } from "../parts/pager.js";
+import { RetryAll, RetryOrSkip } from "../parts/retry-buttons.js";
 import { SearchBox } from "../parts/search-box.js";
 import { Table } from "../parts/table.js";
 import { UserText } from "../parts/text.js";
-import { GantryError } from "../../common/model/errors.js";
-import { explainLeftAlone } from "../../common/model/reports/outcomes.js";
-import { counted } from "../../common/util/count-text.js";
-import { may } from "../data/rights.js";
-
-/** An action that did nothing is a refusal, so its reason stays on the screen. */
-function outcomeOf(verb: string, done: bigint, running: bigint): string {
-  const text = `${verb} ${counted(done, "message")}.${explainLeftAlone(done, running)}`;
-  if (done === 0n) throw new GantryError("INVALID_ARGUMENT", text);
-  return text;
-}
 
 function State({ dead, damaged, running, deferred, retryAtMs }: Blocker): VNode {
   if (dead || damaged) return <Badge tone="bad">{damaged ? "Damaged" : "Dead letter"}</Badge>;
@@ -38,51 +27,8 @@ export function Blockers({ group, total, query }: { group: Group; total: bigint;
     (page) => page.blockers.length,
     [topic, name, query.q],
   );
-  const retry = async (selection: object): Promise<string> => {
-    const { retried, running } = await call(Admin.method.retryMessages, { ...request, selection });
-    return outcomeOf("Retried", retried, running);
-  };
-  const skip = async (selection: object): Promise<string> => {
-    const { skipped, running } = await call(Admin.method.skipMessages, { ...request, selection });
-    return outcomeOf("Skipped", skipped, running);
-  };
   const buttons = ({ queue, offset, member }: Blocker): VNode => (
-    <>
-      <ActionButton
-        allowed={may("admin", { topic, group: name })}
-        label="Retry"
-        title="Retry this message now?"
-        run={() => retry({ queue, offset, member })}
-      >
-        <p>
-          {name} gets offset {count(offset)} of queue {queue} again.
-        </p>
-      </ActionButton>
-      <ActionButton
-        allowed={may("admin", { topic, group: name })}
-        label="Skip"
-        look="danger"
-        title="Skip this message?"
-        run={() => skip({ queue, offset, member })}
-      >
-        <p>
-          {name} never processes offset {count(offset)} of queue {queue}, and goes on with the messages behind it.
-        </p>
-      </ActionButton>
-    </>
-  );
-  const retryAll = (
-    <ActionButton
-      allowed={may("admin", { topic, group: name })}
-      label="Retry all"
-      title="Retry every failed message now?"
-      run={() => retry({ all: true })}
-    >
-      <p>
-        Every backoff ends, and dead letters that block others are delivered again. It covers the whole group, with its{" "}
-        {counted(total, byQueue ? "blocked queue" : "blocked key")}, whatever the search shows.
-      </p>
-    </ActionButton>
+    <RetryOrSkip {...request} place={{ queue, offset, member }} />
   );
   const table = (blockers: readonly Blocker[]): VNode => (
     <Table
@@ -112,7 +58,7 @@ export function Blockers({ group, total, query }: { group: Group; total: bigint;
   const actions = (
     <>
       <SearchBox instant label="Find by key or error" text={query.q} />
-      {retryAll}
+      <RetryAll {...request} />
     </>
   );
   return (

@@ -7,7 +7,7 @@ import { clockTime, count, zone } from "../data/format.js";
 import { here, type UrlQuery } from "../data/route.js";
 import { type Choice, type Counts, useDeadLetterCounts } from "../data/dead-letter-counts.js";
 import { usePages } from "../data/use-pages.js";
-import { ActionButton } from "../parts/action.js";
+import { ActionButton, notDone } from "../parts/action.js";
 import { Badge, Card, Empty, NoMatch, type Parent, When } from "../parts/layout.js";
 import { MessageDetail } from "../parts/message-detail.js";
 import { emptyPage, Pager } from "../parts/pager.js";
@@ -23,7 +23,12 @@ async function redrive(choice: Choice): Promise<string> {
     const page = await call(Admin.method.redriveDeadLetters, { ...choice, pageToken });
     [redriven, left, pageToken] = [redriven + page.redriven, left + page.left, page.nextPageToken];
   } while (pageToken !== "");
-  return `Redrove ${counted(redriven, "dead letter")}.${left ? ` ${count(left)} must wait until members have caught up.` : ""}`;
+  const done = `Redrove ${counted(redriven, "dead letter")}.`;
+  if (left === 0n) return done;
+  throw notDone(
+    `${done} ${count(left)} stayed, because a queue holds as many retries as it may.`,
+    "Redrive again once members have worked those off.",
+  );
 }
 
 async function purge(choice: Choice): Promise<string> {

@@ -6,10 +6,11 @@ import { age, count, UNKNOWN } from "../data/format.js";
 import { commandLine } from "../data/commands.js";
 import { groupLink, link, messageLink, type UrlQuery } from "../data/route.js";
 import { useQuery } from "../data/use-query.js";
-import { ActionButton } from "../parts/action.js";
+import { ActionButton, notDone } from "../parts/action.js";
 import { IfMayRead } from "../parts/by-right.js";
 import { Badge, Card, Empty, Facts, PageFrame, Tabs, When } from "../parts/layout.js";
 import { Findings } from "../parts/findings.js";
+import { RetryAll } from "../parts/retry-buttons.js";
 import { Table } from "../parts/table.js";
 import { UserText } from "../parts/text.js";
 import { Blockers } from "./group-blockers.js";
@@ -26,7 +27,8 @@ const ORDERS: Partial<Record<Order, string>> = {
 
 function DeleteMember({ group: { topic, name }, member }: { group: Group; member: string }): VNode {
   const run = async (): Promise<string> => {
-    await call(Admin.method.deleteMember, { topic, group: name, member });
+    const { deleted } = await call(Admin.method.deleteMember, { topic, group: name, member });
+    if (!deleted) throw notDone(`The group has no member ${member} any more.`);
     return `Deleted the member ${member}.`;
   };
   return (
@@ -43,10 +45,13 @@ function DeleteMember({ group: { topic, name }, member }: { group: Group; member
 }
 
 function Backlog({ group, status, query }: { group: Group; status: GroupStatus; query: UrlQuery }): VNode {
+  // The card of blocked keys has this button too. Messages that block nothing are not listed there.
+  const offersRetry =
+    status.blockerCount === 0n && status.queues.some(({ retrying, deferred }) => retrying + deferred > 0);
   return (
     <>
       {status.blockerCount > 0 && <Blockers group={group} total={status.blockerCount} query={query} />}
-      <Card title="Backlog by queue">
+      <Card title="Backlog by queue" actions={offersRetry && <RetryAll topic={group.topic} group={group.name} />}>
         <Table
           rows={status.queues}
           keyOf={({ queue, member }) => `${queue}/${member}`}
@@ -66,6 +71,7 @@ function Backlog({ group, status, query }: { group: Group; status: GroupStatus; 
             { title: "Deferred", count: (queue) => queue.deferred },
             { title: "Dead", count: (queue) => queue.dead },
             { title: "Missed", count: (queue) => queue.missed },
+            { title: "Skipped", count: (queue) => queue.skipped },
             { title: "Expired", count: (queue) => queue.expired },
             { title: "Offset", count: (queue) => queue.offset },
             { title: "End", count: (queue) => queue.nextOffset },
@@ -153,10 +159,12 @@ export function GroupPage({ topic, name, query }: { topic: string; name: string;
     <>
       {group.mode === Mode.BROADCAST ? "Every member gets all of " : "Members share "}
       <a href={link(["topics", topic])}>{topic}</a>, {ORDERS[group.order]}
+      {!!group.rateLimit && ` · at most ${count(group.rateLimit)} a second`}
+      {!!group.maxInFlight && ` · at most ${count(group.maxInFlight)} in flight`}
     </>
   );
   const content = ({ group, status, figures, findings }: DescribeGroupResponse): VNode => {
-    const total = (key: "ready" | "blocked" | "inFlight" | "retrying" | "deferred" | "dead"): string =>
+    const total = (key: "ready" | "blocked" | "inFlight" | "retrying" | "deferred" | "expired" | "dead"): string =>
       loaded.error ? UNKNOWN : count(figures![key]);
     const oldest = figures!.oldestStoredAtMs ? age(figures!.oldestStoredAtMs) : "–";
     return (
@@ -174,6 +182,7 @@ export function GroupPage({ topic, name, query }: { topic: string; name: string;
             "In flight": total("inFlight"),
             Retrying: total("retrying"),
             Deferred: total("deferred"),
+            Expired: total("expired"),
             "Dead letters": total("dead"),
             Oldest: loaded.error ? UNKNOWN : oldest,
           }}

@@ -7,7 +7,7 @@ import { commandLine } from "../data/commands.js";
 import { timestamp, wait } from "../data/format.js";
 import { link, messageLink, type UrlQuery } from "../data/route.js";
 import { usePages } from "../data/use-pages.js";
-import { ActionButton, field } from "../parts/action.js";
+import { ActionButton, field, notDone } from "../parts/action.js";
 import { BodyPreview } from "../parts/body-view.js";
 import { IfMayRead, noneVisible } from "../parts/by-right.js";
 import { Card, Empty, NoMatch, PageFrame, When } from "../parts/layout.js";
@@ -43,7 +43,8 @@ function Pending({ topic, search }: { topic: string; search?: string }): VNode {
     const { id } = message!;
     const cancel = async (): Promise<string> => {
       const { cancelled } = await call(Producer.method.cancelDelayed, { topic, id });
-      return cancelled ? `Cancelled ${id}.` : `Too late: ${id} has been enqueued.`;
+      if (!cancelled) throw notDone(`Too late: ${id} has been enqueued.`);
+      return `Cancelled ${id}.`;
     };
     return (
       <ActionButton
@@ -90,7 +91,9 @@ function Pending({ topic, search }: { topic: string; search?: string }): VNode {
 function CancelByKey({ topic }: { topic: string }): VNode {
   const cancel = async (form: FormData): Promise<string> => {
     const { count } = await call(Producer.method.cancelDelayed, { topic, lookupKey: field(form, "lookupKey").trim() });
-    return count > 0n ? `Cancelled ${counted(Number(count), "timer")}.` : "No pending timer has that key.";
+    if (count === 0n)
+      throw notDone("No pending timer has that lookup key.", "Give the whole key, in the same letter case.");
+    return `Cancelled ${counted(count, "timer")}.`;
   };
   return (
     <ActionButton
@@ -105,12 +108,12 @@ function CancelByKey({ topic }: { topic: string }): VNode {
         Lookup key
         <input name="lookupKey" required pattern=".*\S.*" placeholder="order-17" />
       </label>
-      <p>They are never delivered. This cannot be undone.</p>
+      <p>Every pending timer of {topic} with this key is dropped, and never delivered. This cannot be undone.</p>
     </ActionButton>
   );
 }
 
-/** A topic whose shard is down is listed too, since it may have some. */
+/** A topic whose shard is down is listed too, since it may have timers. */
 function TopicsWithTimers({ search }: { search?: string }): VNode {
   const pages = usePages(
     (page) => call(Admin.method.listTopicSummaries, { delayedOnly: true, search, ...page }),

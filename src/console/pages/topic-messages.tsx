@@ -24,7 +24,7 @@ import { usePages } from "../data/use-pages.js";
 import { type Loaded, POLL_MS, refresh, sleep, useQuery } from "../data/use-query.js";
 import { BodyPreview } from "../parts/body-view.js";
 import { Badge, Card, Empty, Problem, When } from "../parts/layout.js";
-import { MessageDetail, StandingsTable } from "../parts/message-detail.js";
+import { MessageDetail, Standings } from "../parts/message-detail.js";
 import { emptyPage, Pager } from "../parts/pager.js";
 import { SearchBox } from "../parts/search-box.js";
 import { Table } from "../parts/table.js";
@@ -55,11 +55,13 @@ function usePage(topic: string, live: boolean, before: string | undefined, reloa
   useEffect(() => {
     const ended = new AbortController();
     const { signal } = ended;
+    // A read that was abandoned may still finish, and must not replace the page of a later one.
+    const show = (value: MessagePage): void => void (signal.aborted || setLoaded({ value }));
     const read = async (): Promise<void> => {
       for (let skipping = false; !signal.aborted; await sleep(POLL_MS, signal)) {
         try {
-          if (!follows) return setLoaded({ value: await readPage(topic, offsetsIn(before), signal) });
-          await tail(topic, signal, (page) => setLoaded({ value: { ...page, skipping } }));
+          if (!follows) return show(await readPage(topic, offsetsIn(before), signal));
+          await tail(topic, signal, (page) => show({ ...page, skipping }));
           skipping = true;
         } catch (caught) {
           if (!signal.aborted) setLoaded(({ value }) => ({ value, error: GantryError.from(caught) }));
@@ -127,7 +129,7 @@ function Selected({ topic, id, closeHref }: { topic: string; id: string; closeHr
               enqueued={found.state === MessageState.ENQUEUED}
               closeHref={closeHref}
             >
-              <StandingsTable topic={topic} found={found} />
+              <Standings topic={topic} found={found} />
             </MessageDetail>
           ) : (
             <Card>

@@ -131,7 +131,7 @@ export function TransactionsPage({ query }: { query: UrlQuery }): VNode {
                   look: "fill",
                   cell: ({ preview }) => (preview ? <BodyPreview body={preview.body} /> : "–"),
                 },
-                { title: "Producer group", cell: ({ group }) => <UserText text={group} /> },
+                { title: "Transaction group", cell: ({ group }) => <UserText text={group} /> },
                 {
                   title: "State",
                   cell: ({ parked }) => (parked ? <Badge tone="warn">Parked</Badge> : <Badge tone="info">Open</Badge>),

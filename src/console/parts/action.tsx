@@ -29,6 +29,11 @@ function notify(text: string): void {
   noticeTimer = setTimeout(() => (notice.textContent = ""), NOTICE_MS);
 }
 
+/** An action that changed nothing throws this, so that its reason stays on the screen as a refusal does. */
+export function notDone(reason: string, hint?: string): GantryError {
+  return new GantryError("INVALID_ARGUMENT", reason, { hint });
+}
+
 function Refusal({ error }: { error: GantryError }): VNode {
   return (
     <Problem error={error}>

@@ -2,12 +2,14 @@ import type { ComponentChildren, VNode } from "preact";
 import { type FoundMessage, MessageState } from "../../../gen/gantry/v1/admin_pb.js";
 import { DeliveryState, type Standing } from "../../../gen/gantry/v1/group_pb.js";
 import type { ReceivedMessage } from "../../../gen/gantry/v1/message_pb.js";
+import { formatDuration } from "../../common/model/quantities.js";
 import { timestamp, wait } from "../data/format.js";
 import type { Tone } from "../data/diagnosis.js";
 import { groupLink, link, messageLink } from "../data/route.js";
 import { BodyView } from "./body-view.js";
 import { Badge, Facts, When } from "./layout.js";
 import { ReplyButton } from "./reply.js";
+import { RetryOrSkip } from "./retry-buttons.js";
 import { UserText } from "./text.js";
 import { counted } from "../../common/util/count-text.js";
 import { useEffect, useRef } from "preact/hooks";
@@ -31,9 +33,18 @@ const STATES: Partial<Record<DeliveryState, [Tone, string]>> = {
   [DeliveryState.UNKNOWN]: ["plain", "Settled, unknown how"],
 };
 
-function StandingItem({ topic, standing }: { topic: string; standing: Standing }): VNode {
+function StandingItem({
+  topic,
+  message: { queue, offset },
+  standing,
+}: {
+  topic: string;
+  message: ReceivedMessage;
+  standing: Standing;
+}): VNode {
   const { group, member, state, attempts, error, retryAtMs } = standing;
   const [tone, label] = STATES[state] ?? ["plain", "Unknown"];
+  const waits = state === DeliveryState.RETRYING || state === DeliveryState.DEFERRED;
   return (
     <li>
       <span>
@@ -41,18 +52,23 @@ function StandingItem({ topic, standing }: { topic: string; standing: Standing }
         <UserText text={member} />
       </span>
       <Badge tone={tone}>
-        {label} {(state === DeliveryState.RETRYING || state === DeliveryState.DEFERRED) && wait(retryAtMs)}
+        {label} {waits && wait(retryAtMs)}
       </Badge>
       {attempts > 0 && (
         <p class="muted">
           {counted(attempts, "failed attempt")}: <UserText text={error} />
         </p>
       )}
+      {waits && (
+        <div class="toolbar">
+          <RetryOrSkip topic={topic} group={group} place={{ queue, offset, member }} />
+        </div>
+      )}
     </li>
   );
 }
 
-export function StandingsTable({ topic, found }: { topic: string; found: FoundMessage }): VNode {
+export function Standings({ topic, found }: { topic: string; found: FoundMessage }): VNode {
   const { state, standings, dueAtMs } = found;
   if (state === MessageState.DELAYED) {
     return (
@@ -73,7 +89,12 @@ export function StandingsTable({ topic, found }: { topic: string; found: FoundMe
   return (
     <ul class="standings">
       {standings.map((standing) => (
-        <StandingItem key={`${standing.group}/${standing.member}`} topic={topic} standing={standing} />
+        <StandingItem
+          key={`${standing.group}/${standing.member}`}
+          topic={topic}
+          message={found.message!}
+          standing={standing}
+        />
       ))}
       {found.standingsCut && <li class="muted">There are more groups and members than can be shown.</li>}
     </ul>
@@ -137,7 +158,9 @@ export function MessageDetail({ topic, message, loadBody, enqueued, closeHref, c
             Stored: timestamp(storedAtMs),
             Place: enqueued ? `Queue ${queue}, offset ${offset}` : `Queue ${queue}`,
             Priority: priority > 0 && priority,
-            Expires: ttlMs > 0n && (enqueued ? timestamp(storedAtMs + ttlMs) : `${ttlMs} ms after it is enqueued`),
+            Expires:
+              ttlMs > 0n &&
+              (enqueued ? timestamp(storedAtMs + ttlMs) : `${formatDuration(Number(ttlMs))} after it is enqueued`),
             Tag: tag && <UserText text={tag} />,
             "Order key": orderKey && key(orderKey),
             "Lookup keys": lookupKeys.length > 0 && lookupKeys.map(key),

@@ -3,7 +3,7 @@ import { useRef } from "preact/hooks";
 import { Consumer } from "../../../gen/gantry/v1/consumer_pb.js";
 import { call } from "../data/api.js";
 import { may } from "../data/rights.js";
-import { ActionButton } from "./action.js";
+import { ActionButton, notDone } from "./action.js";
 import { BodyView } from "./body-view.js";
 
 export function ReplyView({ id, body }: { id: string; body: Uint8Array }): VNode {
@@ -22,7 +22,8 @@ export function ReplyButton({ topic, id }: { topic: string; id: string }): VNode
   const reply = async (): Promise<string> => {
     const message = { body: new TextEncoder().encode(body.current!.value) };
     const { duplicate } = await call(Consumer.method.reply, { topic, id, message });
-    return duplicate ? `Stored nothing: ${id} has a reply already.` : `Replied to ${id}.`;
+    if (duplicate) throw notDone(`Stored nothing: ${id} has a reply already.`);
+    return `Replied to ${id}.`;
   };
   return (
     <ActionButton

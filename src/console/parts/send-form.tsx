@@ -4,14 +4,25 @@ import { Admin } from "../../../gen/gantry/v1/admin_pb.js";
 import { NameServer } from "../../../gen/gantry/v1/name_server_pb.js";
 import { Producer } from "../../../gen/gantry/v1/producer_pb.js";
 import { GantryError, quote } from "../../common/model/errors.js";
+import { errorFromProto } from "../../common/model/encoding/error-proto.js";
+import { LIMITS } from "../../common/model/limits.js";
 import { call } from "../data/api.js";
 import { go, messageLink } from "../data/route.js";
+import { parseQuantity, type Quantity } from "../data/setting-text.js";
 import { ActionButton, field, listIn } from "./action.js";
 import { ReplyView } from "./reply.js";
 import { may } from "../data/rights.js";
 import { checkLimit, MESSAGE_LIMITS } from "../../common/model/messages/message-rules.js";
 
 const REPLY_WAIT_MS = 10_000;
+const DELAY: Quantity = { label: "Delay", unit: "duration", max: LIMITS.delayMs };
+const TTL: Quantity = { label: "Time to live", unit: "duration", min: 1, max: LIMITS.delayMs };
+
+/** An empty field is 0, which the API takes for "none". */
+function durationIn(form: FormData, name: string, quantity: Quantity): bigint {
+  const text = field(form, name).trim();
+  return text === "" ? 0n : BigInt(parseQuantity(quantity, text));
+}
 
 function propertiesIn(text: string): Record<string, string> {
   const properties = new Map<string, string>();
@@ -41,7 +52,7 @@ function CreateChoice({ ask }: { ask: Ask }): VNode | null {
   );
 }
 
-/** A server may create a topic on its first use, which a typing mistake must not set off. */
+/** Asks before a missing topic is created. A server may create one on first use, also from a mistyped name. */
 async function requireTopic(topic: string, form: FormData, ask: Ask): Promise<void> {
   try {
     await call(NameServer.method.getRoute, { topic });
@@ -68,9 +79,9 @@ export function SendForm({ topic: given }: { topic?: string }): VNode {
       orderKey: field(form, "orderKey").trim(),
       lookupKeys: listIn(field(form, "lookupKeys")),
       properties: propertiesIn(field(form, "properties")),
-      delayMs: BigInt(Math.round(Number(field(form, "delay")) * 1000)),
+      delayMs: durationIn(form, "delay", DELAY),
       priority: Number(field(form, "priority")),
-      ttlMs: BigInt(Math.ceil(Number(field(form, "ttl")) * 1000)),
+      ttlMs: durationIn(form, "ttl", TTL),
     };
     checkLimit(MESSAGE_LIMITS.body, message.body.length);
     await requireTopic(topic, form, ask);
@@ -78,7 +89,8 @@ export function SendForm({ topic: given }: { topic?: string }): VNode {
       const { id, reply } = await call(Producer.method.request, { topic, message, timeoutMs: BigInt(REPLY_WAIT_MS) });
       return <ReplyView id={id} body={reply!.body} />;
     }
-    const { id } = (await call(Producer.method.send, { topic, messages: [message] })).results[0]!;
+    const { id, error } = (await call(Producer.method.send, { topic, messages: [message] })).results[0]!;
+    if (error) throw errorFromProto(error);
     if (may("consume", { topic })) go(messageLink(topic, id));
     return `Stored as ${id}.`;
   };
@@ -115,16 +127,16 @@ export function SendForm({ topic: given }: { topic?: string }): VNode {
           <input name="lookupKeys" placeholder="With commas between" />
         </label>
         <label>
-          Delay in seconds
-          <input name="delay" type="number" min={0} max={366 * 86_400} step="any" />
+          {DELAY.label}
+          <input name="delay" placeholder="Such as 30m" autocomplete="off" />
         </label>
         <label>
           Priority
           <input name="priority" type="number" min={0} max={9} placeholder="0 to 9; 9 goes first" />
         </label>
         <label>
-          Time to live in seconds
-          <input name="ttl" type="number" min={0.001} max={366 * 86_400} step="any" placeholder="No limit" />
+          {TTL.label}
+          <input name="ttl" placeholder="Such as 5m" autocomplete="off" />
         </label>
       </div>
       <label>

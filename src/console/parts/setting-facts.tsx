@@ -1,6 +1,6 @@
 import type { VNode } from "preact";
-import { currentValue, formatSetting, type Setting } from "../../common/model/settings.js";
-import { duration, size } from "../data/format.js";
+import { currentValue, type Setting } from "../../common/model/settings.js";
+import { settingText } from "../data/setting-text.js";
 import { UserText } from "./text.js";
 
 /** The settings of a topic or a group by label, for `Facts`. Each has its value and what it means. */
@@ -9,10 +9,9 @@ export function settingFacts(settings: readonly Setting[], message: object): Rec
   for (const setting of settings) {
     const value = currentValue(setting, message);
     if (value === undefined) continue;
-    const text = [value].flat().map((one) => formatSetting(setting, one, { duration, size }));
     facts[setting.label] = (
       <>
-        <UserText text={text.join(", ")} />
+        <UserText text={settingText(setting, value)} />
         <br />
         <small class="muted">{setting.help}</small>
       </>

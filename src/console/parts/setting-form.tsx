@@ -1,11 +1,10 @@
 /** Forms for the settings that the .proto files declare. A new setting appears here by itself. */
 import type { VNode } from "preact";
 import { useState } from "preact/hooks";
-import { GantryError } from "../../common/model/errors.js";
 import { currentValue, type Setting } from "../../common/model/settings.js";
 import { settingText, type Texts } from "../data/setting-text.js";
 import { useQuery } from "../data/use-query.js";
-import { ActionButton, textsOf } from "./action.js";
+import { ActionButton, notDone, textsOf } from "./action.js";
 import { type Parent, Problem } from "./layout.js";
 
 const CHANGE_NOTES: Record<Setting["change"], string> = {
@@ -113,9 +112,7 @@ export function EditSettings({ name, allowed, losses, save, children }: EditProp
   const run = async (form: FormData): Promise<string> => {
     const texts = textsOf(form);
     if (!texts.accept && (await losses(texts)).length > 0)
-      throw new GantryError("INVALID_ARGUMENT", "Nothing was changed.", {
-        hint: "Read what it would cost, and tick the box to go on.",
-      });
+      throw notDone("Nothing was changed.", "Read what it would cost, and tick the box to go on.");
     await save(texts);
     return `Saved the settings of ${name}.`;
   };

@@ -4,7 +4,7 @@ import type { Access, Credential, CredentialSettings, Rule } from "../../../clie
 import { GantryError } from "../../../common/model/errors.js";
 import { type ClientOptions, addClientOptions, withClient } from "../../client.js";
 import { type ConfirmOptions, confirm } from "../../output/confirm.js";
-import { addExamples, addVerb, duration, nonEmpty, yesOption } from "../../options.js";
+import { addExamples, addVerb, inRange, nonEmpty, yesOption } from "../../options.js";
 import { type Cell, fields, note, printListing, printResult } from "../../output/output.js";
 import { registerUnsecured } from "./unsecured.js";
 
@@ -21,7 +21,9 @@ function settingsOf(principal: string, { note, expiresIn }: CreateOptions): Cred
 }
 
 function expiresOption(): Option {
-  return new Option("--expires-in <duration>", "refuse it after this long; default never").argParser(duration);
+  return new Option("--expires-in <duration>", "refuse it after this long; default never").argParser(
+    inRange({ unit: "duration", min: 1 }),
+  );
 }
 
 export const CREDENTIAL_HEADINGS: readonly string[] = [
@@ -47,7 +49,7 @@ export function credentialRow({
   return [id, kind, principal, createdAt.toISOString(), expires ?? "never", certificateName, note];
 }
 
-/** Stdout has the token alone, for `$(…)`. */
+/** Only the token goes to stdout, so that a script can capture it. */
 async function printToken(options: ClientOptions, created: Credential & { token: string }): Promise<void> {
   await printResult(options, created, created.token);
   if (!options.json) note(`This is token ${created.id} of principal ${created.principal}. It is shown only once.`);

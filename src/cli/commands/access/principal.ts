@@ -11,6 +11,7 @@ import {
   integer,
   listOf,
   nonEmpty,
+  nonEmptyList,
   orUnlimited,
   size,
   yesOption,
@@ -23,11 +24,6 @@ interface RuleOptions extends ClientOptions {
   topic?: string[];
   group?: string[];
   cluster?: boolean;
-}
-
-/** Unlike other lists, an empty one is refused: an unset shell variable must not widen a rule to every group. */
-function patterns(text: string, earlier?: string[]): string[] {
-  return listOf(nonEmpty)(nonEmpty(text), earlier);
 }
 
 function rightList(text: string): Right[] {
@@ -131,8 +127,8 @@ export function registerPrincipal(program: Command): void {
   const ruleVerb = (kind: "grant" | "revoke", description: string): Command =>
     verb(`${kind} <name>`, description, `${kind} billing consume --topic orders --group 'billing*'`)
       .argument("<rights>", "inspect, send, consume or admin; several with commas", rightList)
-      .option("-t, --topic <pattern>", "on these topics: names, or prefixes followed by *", patterns)
-      .option("-g, --group <pattern>", "only in these of their groups; send is not narrowed", patterns)
+      .option("-t, --topic <pattern>", "on these topics: names, or prefixes followed by *", nonEmptyList)
+      .option("-g, --group <pattern>", "only in these of their groups; send is not narrowed", nonEmptyList)
       .option("--cluster", "on everything, brokers and principals too; for admin and inspect")
       .addOption(yesOption({ asks: false }))
       .action((name: string, rights: Right[], options: RuleOptions) => change(kind, name, rights, options));

@@ -1,8 +1,7 @@
 import type { Command } from "commander";
-import { parseInteger } from "../../../common/model/quantities.js";
 import type { CertificateRequest } from "../../../server/data/tls-directory.js";
 import { CERTIFICATE_DAYS } from "../../../common/rpc/certificates.js";
-import { addVerb, argument, listOf, nonEmpty } from "../../options.js";
+import { addVerb, inRange, nonEmpty, nonEmptyList } from "../../options.js";
 import { fields, printResult } from "../../output/output.js";
 import { shellWord } from "../../../common/model/reports/commands.js";
 
@@ -42,16 +41,12 @@ export function registerTls(program: Command): void {
     "init --out tls --hosts gantry.example.com,10.0.0.1,10.0.0.2 --renew",
   )
     .requiredOption("--out <dir>", "the folder to write to", nonEmpty)
-    .requiredOption(
-      "--hosts <name,…>",
-      "every name and IP address that the nodes are dialled by",
-      (text, earlier?: string[]) => listOf(nonEmpty)(nonEmpty(text), earlier),
-    )
+    .requiredOption("--hosts <name,…>", "every name and IP address that the nodes are dialled by", nonEmptyList)
     .option("--name <name>", "write NAME.pem and NAME.key, for one node or client; default node")
     .option(
       "--days <n>",
       `how long the certificate is valid; default ${CERTIFICATE_DAYS}`,
-      argument((text) => parseInteger(text, 1, CERTIFICATE_DAYS)),
+      inRange({ unit: "count", min: 1, max: CERTIFICATE_DAYS }),
     )
     .option("--renew", "replace the certificate and its key, and keep the authority")
     .option("--json", "print JSON, for scripts")

@@ -45,7 +45,7 @@ async function readCurrent({ admin, access }: Client): Promise<Current> {
   return { topics, groups, principals };
 }
 
-/** Starts no more after a failure, and waits for those under way. */
+/** Works on several items at once. After a failure it starts no more, waits for those under way, and throws. */
 async function forEach<Item>(items: readonly Item[], work: (item: Item) => Promise<unknown>): Promise<void> {
   const waiting = items.toReversed();
   const worker = async (): Promise<void> => {

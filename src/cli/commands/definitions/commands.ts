@@ -3,7 +3,7 @@ import { addClientOptions, type ClientOptions } from "../../client.js";
 import { addExamples, nonEmpty, yesOption } from "../../options.js";
 import type { ApplyOptions } from "./apply.js";
 
-/** Their code is loaded on use, since it brings the YAML library and the server's checks. */
+/** The code of `export` and `apply` is loaded on use, since it brings the YAML library and the server's checks. */
 export function registerDefinitions(program: Command): void {
   const exporting = program
     .command("export")

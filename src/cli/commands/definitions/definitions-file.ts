@@ -81,7 +81,7 @@ export function principalSettings({ name, rules, quota }: Principal): Required<P
 /** `paused: false` is left out, or applying the file would resume a group that an operator has paused since. */
 export function exportedGroup(group: Group): Record<string, unknown> {
   const fields = groupInFile({ ...group, paused: group.paused || undefined });
-  // One line, where a list would take fifteen.
+  // The backoff goes on one line. As a YAML list, the default one would take fifteen.
   return { ...fields, backoff: (fields.backoff as string[]).join(", ") };
 }
 
@@ -135,6 +135,8 @@ const PRINCIPAL_FIELDS: Fields = {
   bytesPerSecond: plain(orUnlimited(size)),
   rules: { read: (yaml, node) => yaml.entries(node, RULE_FIELDS).map(({ value }) => value) },
 };
+
+export const ENTRY_KEYS: readonly string[] = Object.keys({ ...TOPIC_FIELDS, ...GROUP_FIELDS, ...PRINCIPAL_FIELDS });
 
 const SECTIONS: Fields = {
   topics: { read: (yaml, node) => yaml.entries(node, TOPIC_FIELDS) },

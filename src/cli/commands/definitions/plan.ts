@@ -21,10 +21,12 @@ import { checkRules, isSameRule } from "../../../server/api/access/rules.js";
 import { checkGroup, groupDifferences, newGroup, updatedGroup } from "../../../server/api/admin/group-settings.js";
 import { checkTopic, newTopic, topicDifferences, updatedTopic } from "../../../server/api/admin/topic-settings.js";
 import { checkCount, invalidField } from "../../../server/api/checks.js";
+import { withKeyNames } from "../../field-names.js";
 import { describeGroupName } from "../groups/group-selection.js";
 import { groupUpdateLosses, topicUpdateLosses } from "../update-losses.js";
 import {
   type Definitions,
+  ENTRY_KEYS,
   groupInFile,
   principalInFile,
   type PrincipalSettings,
@@ -37,7 +39,7 @@ import { describeRule, grants } from "../../../common/model/access/rights.js";
 export interface Current {
   readonly topics: readonly Topic[];
   readonly groups: readonly Group[];
-  /** Or why they cannot be had. */
+  /** An error if the caller may not list them. */
   readonly principals: readonly Required<PrincipalSettings>[] | GantryError;
 }
 
@@ -45,7 +47,7 @@ export interface Change {
   readonly action: "create" | "update" | "delete";
   readonly kind: "topic" | "group" | "principal";
   readonly name: string;
-  /** A group's. */
+  /** Set for a group. */
   readonly topic?: string;
   /** One line for each setting or rule that changes. */
   readonly details: readonly string[];
@@ -186,7 +188,8 @@ export class Planner {
         const property = caught.field
           ?.replace(/[.[].*/, "")
           .replace(/_(.)/g, (_, letter: string) => letter.toUpperCase());
-        this.problems.add(entry.originOf(caught.code === "INVALID_FILTER" ? "filter" : property), caught.message);
+        const origin = entry.originOf(caught.code === "INVALID_FILTER" ? "filter" : property);
+        this.problems.add(origin, withKeyNames(caught, ENTRY_KEYS));
       }
     }
     return { changes, unlisted: [...unlisted.values()] };
@@ -219,7 +222,7 @@ export class Planner {
       if (topic.routing === "single" && !this.brokers.includes(result.broker))
         throw invalidField(
           "broker",
-          "a topic with single routing needs one of the cluster's",
+          "a topic with single routing needs one of the cluster's brokers",
           `Use one of: ${this.brokers.join(", ")}`,
         );
       return { action: "create", kind: "topic", name, details: [], run: ({ admin }) => admin.createTopic(topic) };

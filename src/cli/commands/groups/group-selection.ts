@@ -6,7 +6,7 @@ import { GantryError, quote } from "../../../common/model/errors.js";
 import { type ClientOptions, commandLine, withClient } from "../../client.js";
 import type { ConfirmOptions } from "../../output/confirm.js";
 import { UsageError } from "../../errors.js";
-import { type FilterOptions, integer, listOf, nonEmpty } from "../../options.js";
+import { type FilterOptions, integer, nonEmpty, nonEmptyList } from "../../options.js";
 import { shellWord } from "../../../common/model/reports/commands.js";
 
 export interface GroupOptions extends ClientOptions, ConfirmOptions {
@@ -60,9 +60,7 @@ export function addSelectionOptions(command: Command, { destroys = false }: { de
     .option("-k, --order-key <key>", "those with this order key", nonEmpty)
     .option("-q, --queue <n>", "those in this queue", integer)
     .option("--offset <n>", "with --queue, the one at this offset", integer)
-    .option("--tags <a,b>", "those with one of these tags", (text, tags?: string[]) =>
-      listOf(nonEmpty)(nonEmpty(text), tags),
-    )
+    .option("--tags <a,b>", "those with one of these tags", nonEmptyList)
     .option("--filter <sql>", "those that meet this condition", nonEmpty)
     .option("--error-contains <text>", "those whose last error has this text", nonEmpty)
     .option("--error <text>", "those whose last error is exactly this")

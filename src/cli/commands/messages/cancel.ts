@@ -10,7 +10,7 @@ import { printJson, printResult } from "../../output/output.js";
 type CancelOptions = ClientOptions & ConfirmOptions & { lookupKey?: string };
 
 async function cancelByKey(topic: string, lookupKey: string, options: CancelOptions): Promise<void> {
-  await confirm(options, `drop every delayed message with the lookup key ${quote(lookupKey)} for good`);
+  await confirm(options, `drop every delayed message of ${topic} with the lookup key ${quote(lookupKey)} for good`);
   const count = await withClient(options, (client) => client.producer().cancelDelayed(topic, { lookupKey }));
   if (count > 0) return printResult(options, { lookupKey, count }, `Cancelled ${counted(count, "delayed message")}.`);
   if (options.json) await printJson({ lookupKey, count });
@@ -32,7 +32,7 @@ async function cancel(topic: string, id: string | undefined, options: CancelOpti
 export function registerCancel(program: Command): void {
   const command = program
     .command("cancel")
-    .description("Cancel a delayed message before it is due")
+    .description("Cancel delayed messages before they are due")
     .argument("<topic>")
     .argument("[id]", "as send printed it")
     .option("--lookup-key <key>", "in place of an id: all that have this lookup key", nonEmpty)

@@ -1,4 +1,4 @@
-// `consume --group`.
+// `consume --group`. A message is acknowledged only after it has been written to stdout.
 import type { Client, Delivery } from "../../../client/index.js";
 import { GantryError, quote } from "../../../common/model/errors.js";
 import { isPattern } from "../../../common/model/topic-patterns.js";
@@ -90,7 +90,7 @@ export async function consumeGroup(
       signal: finished.signal,
       // Until the consumer has joined, an error is either temporary or ends the command by itself.
       onError(error, message) {
-        // A topic that refuses one copy would refuse them all, until they were dead letters.
+        // The topic of --emit refused a copy. It would refuse the others too, and make dead letters of them all.
         if (message && error instanceof GantryError && error.code !== "LEASE_LOST") {
           failure ??= error;
           finished.abort();
@@ -99,7 +99,7 @@ export async function consumeGroup(
     },
     printBatch,
   );
-  // A batch that a blocked stdout still holds by then goes back to the group at no cost in attempts.
+  // If stdout is still blocked after SETTLE_MS, the unwritten batch goes back to the group at no cost in attempts.
   interruptSignal().addEventListener(
     "abort",
     () => void consumer.close({ timeoutMs: SETTLE_MS }).catch(() => undefined),

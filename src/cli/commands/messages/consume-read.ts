@@ -21,7 +21,7 @@ async function planReads(client: Client, topic: string, options: ConsumeFlags): 
   return [...(from === "latest" ? [] : [{ from, until: end }]), { from: end, follow }];
 }
 
-/** A mistyped name would otherwise pass for a broker without a replica, and the leaders would be read. */
+/** Refuses an unknown broker. The SDK would take it for one that has no replica, and read the leaders instead. */
 async function chooseReplica(client: Client, name: string | undefined): Promise<string | boolean> {
   if (name === undefined) return false;
   const names = (await client.admin.describeCluster()).brokers.map((broker) => broker.name);

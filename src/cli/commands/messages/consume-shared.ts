@@ -33,7 +33,7 @@ export class Warnings {
   readonly hear: (error: Error) => void = (error) => {
     if (this.lastAtMs !== undefined && performance.now() - this.lastAtMs < WARNING_INTERVAL_MS) return;
     this.lastAtMs = performance.now();
-    // The SDK also reports a fatal error here. The command then ends with it before this turn is over.
+    // The SDK also reports a fatal error here. The delay lets `dropPending` keep that from being printed twice.
     this.pending = setImmediate(() => note(`warning: ${error.message}`));
   };
 
@@ -41,7 +41,7 @@ export class Warnings {
     clearImmediate(this.pending);
   }
 
-  /** A quiet topic and a server that has gone look alike to `--idle`, but only the first is success. */
+  /** After a warning, throws unless the server answers. `--idle` must not report a lost server as a quiet topic. */
   async requireServer(client: Client, topic: string | string[]): Promise<void> {
     if (this.lastAtMs === undefined) return;
     const limits = { timeoutMs: PROBE_MS };

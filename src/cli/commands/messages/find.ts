@@ -1,6 +1,7 @@
 import type { Command } from "commander";
 import type { FindQuery, FoundMessage, Standing } from "../../../client/index.js";
 import { quote } from "../../../common/model/errors.js";
+import { formatDuration } from "../../../common/model/quantities.js";
 import { type ClientOptions, addClientOptions, commandLine, withClient } from "../../client.js";
 import { CommandError, UsageError } from "../../errors.js";
 import { messageJson, previewBody } from "../../output/message-output.js";
@@ -48,10 +49,12 @@ function foundLines(found: FoundMessage, options: FindOptions): string[] {
     Place: offset === undefined ? `queue ${queue}` : `queue ${queue}, offset ${offset}`,
     Stored: storedAt.toISOString(),
     Priority: priority || undefined,
-    // A delayed or half message's time starts when it takes its offset.
+    // The time to live of a delayed or half message starts when the message is enqueued.
     Expires:
       ttlMs &&
-      (offset === undefined ? `${ttlMs} ms after it is enqueued` : new Date(storedAt.getTime() + ttlMs).toISOString()),
+      (offset === undefined
+        ? `${formatDuration(ttlMs)} after it is enqueued`
+        : new Date(storedAt.getTime() + ttlMs).toISOString()),
     Tag: tag,
     "Order key": orderKey,
     "Lookup keys": lookupKeys.join(", "),

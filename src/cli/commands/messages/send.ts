@@ -1,9 +1,10 @@
 import { createHash } from "node:crypto";
 import { type Command, Option } from "commander";
-import { badValue } from "../../../common/model/quantities.js";
+import { checkMessage } from "../../../common/model/encoding/message-encoder.js";
 import type { Client, OutgoingMessage, Producer, Receipt } from "../../../client/index.js";
 import { GantryError, quote } from "../../../common/model/errors.js";
 import { LIMITS } from "../../../common/model/limits.js";
+import { formatDuration } from "../../../common/model/quantities.js";
 import { BatchWriter } from "../../output/batch-writer.js";
 import { type ClientOptions, addClientOptions, commandLine, withClient } from "../../client.js";
 import { CommandError, UsageError } from "../../errors.js";
@@ -11,56 +12,30 @@ import { JSON_LINE_BYTES_MAX, parseJsonMessage } from "../../input/json-message.
 import { type Line, LineReader } from "../../input/line-reader.js";
 import { LineSender } from "../../input/line-sender.js";
 import { InputSource } from "../../input/source.js";
-import { addExamples, argument, choice, duration, integer, nonEmpty, positiveInteger, time } from "../../options.js";
+import { addExamples, choice, inRange, integer, nonEmpty, positiveInteger, time } from "../../options.js";
 import { note, printResult } from "../../output/output.js";
 import { showProgress } from "../../output/progress.js";
 import { SETTLE_MS, interruptSignal } from "../../stop-signal.js";
 import { counted, formatCount } from "../../../common/util/count-text.js";
+import {
+  addDeliveryFlags,
+  addLabelFlags,
+  checkBodyArgument,
+  fieldsFromFlags,
+  type MessageFlags,
+} from "./message-flags.js";
 
-interface SendOptions extends ClientOptions {
+interface SendOptions extends ClientOptions, MessageFlags {
   file?: string;
   format?: "lines" | "jsonl" | "raw";
   exact?: boolean;
   fromLine?: number;
   receipts?: boolean;
-  tag?: string;
-  orderKey?: string;
-  lookupKey?: string[];
-  property?: [string, string][];
-  queue?: number;
-  delay?: number;
-  deliverAt?: Date;
-  priority?: number;
-  ttl?: number;
-  idempotencyKey?: string;
   transactionGroup?: string;
 }
 
 const DIGEST_CHARACTERS = 16;
 const BUFFER_BYTES = 8 * 1024 * 1024;
-
-export function addProperty(text: string, earlier: [string, string][] = []): [string, string][] {
-  return argument((): [string, string][] => {
-    const [, name, value = ""] = /^([^=]+)=(.*)$/s.exec(text) ?? [];
-    if (!name) throw badValue(text, "is not a property", "Write NAME=VALUE, such as region=eu.");
-    if (earlier.some(([other]) => other === name)) throw badValue(name, "is given twice", "Keep one of them.");
-    return [...earlier, [name, value]];
-  })(text);
-}
-
-/** Node has already replaced an argument's invalid bytes, and they cannot be recovered. */
-export function checkBodyArgument(body: string, how: string = ""): string {
-  if (!body.includes("\ufffd")) return body;
-  throw new UsageError(`The body seems to have bytes that are not UTF-8. Pipe it in${how} to keep them.`);
-}
-
-function fieldsFromFlags(options: SendOptions): OutgoingMessage {
-  const { tag, orderKey, lookupKey: lookupKeys, queue, delay: delayMs, deliverAt, idempotencyKey } = options;
-  const { priority, ttl: ttlMs } = options;
-  const properties = options.property && Object.fromEntries(options.property);
-  const fields = { tag, orderKey, lookupKeys, properties, queue, delayMs, deliverAt, idempotencyKey, priority, ttlMs };
-  return Object.fromEntries(Object.entries(fields).filter(([, value]) => value !== undefined));
-}
 
 function openProducer(client: Client, { transactionGroup }: SendOptions): Producer {
   return client.producer({ bufferBytes: BUFFER_BYTES, transactionGroup });
@@ -160,7 +135,7 @@ async function sendLines(client: Client, topic: string, source: InputSource, opt
   const sender: LineSender = new LineSender(
     {
       send: (messages) => sendOrPrepareAll(producer, topic, messages, options),
-      // A failure to write receipts stops the sender through their own callback.
+      // If receipts cannot be written, the BatchWriter's callback stops the sender.
       waitForRoom: () =>
         receipts
           .flush()
@@ -174,7 +149,7 @@ async function sendLines(client: Client, topic: string, source: InputSource, opt
   const stop = interruptSignal();
   stop.addEventListener("abort", () => {
     sender.interrupt(new CommandError(`interrupted by ${stop.reason}.`));
-    // Sends that a silent server leaves unanswered then fail, and the account names them.
+    // Closing fails the sends that the server has not answered, so the final error can count them.
     client.close({ timeoutMs: SETTLE_MS }).catch(() => undefined);
   });
 
@@ -211,6 +186,14 @@ async function send(topic: string, given: string | undefined, options: SendOptio
   if (body !== undefined && options.format === "jsonl") {
     throw new UsageError("--format jsonl is for a file. Pipe the object in, or give its fields as flags.");
   }
+  if (options.transactionGroup && (options.delay || options.deliverAt)) {
+    throw new UsageError("To delay a message of a transaction, use: gantry transaction prepare");
+  }
+  if (options.deliverAt && options.deliverAt.getTime() - Date.now() > LIMITS.delayMs) {
+    throw new UsageError(`--deliver-at is too far ahead. Give a time within ${formatDuration(LIMITS.delayMs)}.`);
+  }
+  // Otherwise a bad flag would be reported as a fault of the file's first line.
+  checkMessage(fieldsFromFlags(options));
   if (body !== undefined) return sendOne(topic, checkBodyArgument(body, " with --format raw"), options);
 
   const source = await InputSource.open(options.file ?? "-");
@@ -229,23 +212,15 @@ export function registerSend(program: Command): void {
     .description("Send one message, or a file of them")
     .argument("<topic>")
     .argument("[body]", "without it, or with -, messages are read from --file or standard input")
-    .optionsGroup("The message:")
-    .option("-t, --tag <tag>", "one label that groups can filter on", nonEmpty)
-    .option("-k, --order-key <key>", "messages with the same one are processed in sequence", nonEmpty)
-    .option("--lookup-key <key>", "a key to find it by; may be repeated", (key, keys: string[] = []) => [
-      ...keys,
-      nonEmpty(key),
-    ])
-    .option("-H, --property <name=value>", "a header; may be repeated", addProperty)
+    .optionsGroup("The message:");
+  addDeliveryFlags(addLabelFlags(command))
     .addOption(
       new Option("-q, --queue <n>", "pick the queue by hand")
         .argParser(integer)
         .conflicts(["orderKey", "idempotencyKey"]),
     )
-    .option("--delay <duration>", "hold it back for this long", duration)
+    .option("--delay <duration>", "hold it back for this long", inRange({ unit: "duration", max: LIMITS.delayMs }))
     .addOption(new Option("--deliver-at <time>", "hold it back until this time").argParser(time).conflicts("delay"))
-    .option("--priority <0-9>", "groups get higher priorities first (default: 0)", integer)
-    .option("--ttl <duration>", "do not deliver it later than this after it is sent, due or committed", duration)
     .option(
       "--idempotency-key <key>",
       "sending the same message, or the same line of a file, again stores nothing",

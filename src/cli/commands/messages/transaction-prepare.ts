@@ -39,7 +39,8 @@ async function readMessages(source: InputSource): Promise<TopicMessage[]> {
     const where = `Bad line ${lineNumber ?? reader.lineNumber} of ${source.name}`;
     throw new CommandError(`${where}: ${error.message} Nothing was prepared.`);
   }
-  return messages;
+  if (messages.length > 0) return messages;
+  throw new CommandError(`There is no message in ${source.name}, so nothing was prepared.`);
 }
 
 async function prepare(options: PrepareOptions): Promise<void> {

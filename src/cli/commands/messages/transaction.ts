@@ -49,7 +49,7 @@ async function commit(id: string, options: ClientOptions): Promise<void> {
 }
 
 async function rollback(id: string, options: ClientOptions & ConfirmOptions): Promise<void> {
-  await confirm(options, `drop the half message ${id} for good`);
+  await confirm(options, `roll back transaction ${id}, and drop its messages for good`);
   await withClient(options, ({ admin }) => admin.rollbackTransaction(id));
   await printResult(options, { id, outcome: "rollback" }, `Rolled back ${id}. It will never be delivered.`);
 }
@@ -71,10 +71,10 @@ export function registerTransaction(program: Command): void {
     .option("-n, --count <n>", "list at most this many", positiveInteger)
     .action(list);
   registerPrepare(transaction);
-  verb("commit <id>", "Make a half message visible", "commit 000000000001000000000007")
+  verb("commit <id>", "Make a transaction's messages visible", "commit 000000000001000000000007")
     .addOption(yesOption({ asks: false }))
     .action(commit);
-  verb("rollback <id>", "Drop a half message", "rollback 000000000001000000000007 --yes")
+  verb("rollback <id>", "Drop a transaction's messages", "rollback 000000000001000000000007 --yes")
     .addOption(yesOption({ asks: true }))
     .action(rollback);
   transaction.commands.forEach(addClientOptions);

@@ -35,6 +35,6 @@ export async function rebalance(name: string, options: RebalanceOptions): Promis
     return admin.rebalanceTopic({ name, queues });
   });
   const rows = result.shards.map(({ shard, queuesBefore, queues }) => [shard, queuesBefore, queues]);
-  const shards = table(["Shard", "Queues with keys before", "After"], rows);
+  const shards = table(["SHARD", "QUEUES WITH KEYS BEFORE", "AFTER"], rows);
   await printResult(options, result, shards, "", describeOutcome(name, result, dryRun));
 }

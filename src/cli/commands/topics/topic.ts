@@ -174,6 +174,7 @@ export function registerTopic(program: Command): void {
   verb("rebalance <name>", "Spread a topic's order keys over today's shards and queues", "rebalance orders --dry-run")
     .option("--queues <count>", "how many queues it is to have; by default, enough to use every shard", integer)
     .option("--dry-run", "only say what would be done")
+    .addOption(yesOption({ asks: false }))
     .action(rebalance);
   verb("purge <name>", "Remove every enqueued message; offsets go on", "purge orders --yes")
     .addOption(yesOption({ asks: true }))
