@@ -7,6 +7,7 @@ import {
   type SnapshotChunk,
   SEGMENT,
 } from "../../../../src/engine/log/transfer/snapshot-chunk.js";
+import { finishInstalling } from "../../../../src/engine/log/transfer/installing.js";
 import { readMark } from "../../../../src/engine/log/segments/mark-file.js";
 import { ShardDirectory } from "../../../../src/engine/log/shard-directory.js";
 import { chunksOf, copyAll, cut, expectSameFiles, raw, snapshotTarget, segmentFiles } from "./replication-harness.js";
@@ -355,6 +356,40 @@ describe("a snapshot transfer", () => {
       },
     );
     expect([...outcomes].sort()).toEqual(["0,1,2,3,4,5,6", "0,1,4,5,6,7,10,11,12"]);
+  });
+
+  test("a start finishes an install that has failed at any step, even through a power cut", async () => {
+    const { follower, ahead, behind, sharedEnd } = await parted();
+    await behind.store.close();
+    const chunks = await chunksOf(ahead.store, [0, sharedEnd]);
+    const steps = [
+      ["remove", /16384\.log$/],
+      ["rename", /81920\.log/],
+      ["rename", /1\.snapshot/],
+      ["write", /synced$/],
+      ["remove", /installing$/],
+    ] as const;
+    for (const [operation, path] of steps) {
+      for (let call = 1, isDone = false; !isDone; call++) {
+        const place = simulatedPlace(call);
+        await copyOf(follower, place);
+        const target = await snapshotTarget(place);
+        for (const chunk of chunks) await target.write(chunk);
+        await target.salvage(sharedEnd);
+        // As after a kill, the steps so far are visible but not synced.
+        place.disk.failNext(operation, path);
+        await expect(target.install()).rejects.toMatchObject({ code: "STORAGE_FAILED" });
+        place.disk.cutAtOperation(call);
+        isDone = await finishInstalling(new ShardDirectory(place.disk, place.directory, 7)).then(
+          () => true,
+          () => false,
+        );
+        expect(place.disk.isOff).toBe(!isDone);
+        const { store, indexedIds } = await open(rebooted(place));
+        for await (const _ of store.check());
+        expect([await indexedIds(), store.damage]).toEqual([[0, 1, 4, 5, 6, 7, 10, 11, 12], []]);
+      }
+    }
   });
 
   test("sends a segment that is damaged at the receiver, and leaves removed what the receiver has removed", async () => {
