@@ -19,7 +19,12 @@ export type LogChange =
   /** The log may hold messages that were given up when an operator forced a leader. */
   | { readonly kind: "set-aside"; readonly epoch: number; readonly end: number }
   /** The leader's snapshot has arrived, and replaces the log. The two logs are the same below `sharedEnd`. */
-  | { readonly kind: "install"; readonly snapshot: SnapshotTarget; readonly sharedEnd: number }
+  | {
+      readonly kind: "install";
+      readonly snapshot: SnapshotTarget;
+      readonly sharedEnd: number;
+      readonly leaderEpoch: number;
+    }
   /** Damage in the leader's log blocks this replica. The leader saves a snapshot past it only for an incomplete one. */
   | { readonly kind: "mark-incomplete" }
   /** The leader's snapshot does not fit beside the log. See `mayDiscardLog`. */
@@ -33,7 +38,7 @@ export async function changeLog(context: ReplicaContext, mark: ReplicaMark, chan
       await truncateLog({ disk, logger, directory, shard, indexerVersion: INDEXER_VERSION }, change.position);
       return;
     case "set-aside": {
-      const keptIn = await setLogAside(context, mark, `superseded-${change.epoch}-${change.end}`);
+      const keptIn = await setLogAside(context, mark, `superseded-${change.epoch}-${change.end}`, "keep");
       return logger.warn(
         { shard, keptIn },
         "A replica from before a forced leader was moved aside, and is filled again",
@@ -58,18 +63,26 @@ export async function deleteLog(directory: ShardDirectory, mark: ReplicaMark): P
   await emptyLog(directory);
 }
 
-/** Moves the replica's files to the folder `DIRECTORY.ENDING`, in place of what that held. Returns the folder's path. */
+/**
+ * Moves the replica's files to the folder `DIRECTORY.ENDING`, and returns the folder's path. `earlier` says what happens
+ * to the files that are there already. Keep them if `ending` is unique to this log: a crash has interrupted its move.
+ */
 export async function setLogAside(
   { disk, directory }: ReplicaContext,
   mark: ReplicaMark,
   ending: string,
+  earlier: "keep" | "delete",
 ): Promise<string> {
   const aside = `${directory}.${ending}`;
   await mark.remove();
   try {
     await disk.makeDirectory(aside);
-    for (const name of await disk.list(aside)) await disk.remove(join(aside, name));
-    for (const name of await disk.list(directory)) await disk.rename(join(directory, name), join(aside, name));
+    if (earlier === "delete") for (const name of await disk.list(aside)) await disk.remove(join(aside, name));
+    const moved = new Set(await disk.list(aside));
+    for (const name of await disk.list(directory)) {
+      if (moved.has(name)) await disk.remove(join(directory, name));
+      else await disk.rename(join(directory, name), join(aside, name));
+    }
     await disk.syncDirectory(aside);
     await disk.syncDirectory(directory);
   } catch (caught) {

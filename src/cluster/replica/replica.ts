@@ -17,6 +17,7 @@ import { TICK_MS } from "../../common/model/cluster/cluster-timing.js";
 import { GantryError, invariant } from "../../common/model/errors.js";
 import type { ShardApi } from "../../common/model/shard-api.js";
 import type { Timer } from "../../common/util/clock.js";
+import type { Range } from "../../common/util/ranges.js";
 import { Signal } from "../../common/util/signal.js";
 import { diskFull, fileError } from "../../engine/log/disk/storage-errors.js";
 import { ShardEngine } from "../../engine/shard/shard-engine.js";
@@ -53,6 +54,8 @@ export class Replica {
   private redialMs: number = REDIAL_MS_MIN;
   /** The files are too damaged to open. They are kept, because the record names this replica as the leader. */
   private isUnreadable: boolean = false;
+  /** The epoch of the leader whose snapshot was last installed, or 0 if none was since this process started. */
+  private installedInEpoch: number = 0;
   private isClosing: boolean = false;
 
   constructor(private readonly context: ReplicaContext) {
@@ -248,6 +251,7 @@ export class Replica {
         if (this.isClosing) return await (change?.kind === "install" ? change.snapshot.abandon() : undefined);
         await this.closeEngine();
         if (change) await changeLog(this.context, this.mark, change);
+        if (change?.kind === "install") this.installedInEpoch = change.leaderEpoch;
       } catch (caught) {
         this.lastFailure = GantryError.from(caught);
         if (clock.monotonicMs() - startedMs >= RECOVERED_MS) backoffMs = REOPEN_MS_MIN;
@@ -279,7 +283,7 @@ export class Replica {
         this.isUnreadable = this.record.replicas.length > 1;
         throw caught;
       }
-      const keptIn = await setLogAside(this.context, this.mark, "damaged");
+      const keptIn = await setLogAside(this.context, this.mark, "damaged", "delete");
       logger.error(
         { shard: name.shard, err: caught, keptIn },
         "A replica cannot be opened, and is filled again from the leader",
@@ -427,9 +431,11 @@ export class Replica {
   // Following
 
   /** Follows the leader over one connection. Returns the change that the log needs before the next, if any. */
-  private async follow(engine: ShardEngine, wantsSnapshot: boolean): Promise<LogChange | undefined> {
+  private async follow(engine: ShardEngine, isBeyondRepair: boolean): Promise<LogChange | undefined> {
     const { name, logger } = this.context;
-    const follower = new Follower(this.context, engine, this.mark, wantsSnapshot);
+    const unconfirmed = this.unconfirmedRemovals(engine);
+    const wantsSnapshot = isBeyondRepair || unconfirmed.length > 0;
+    const follower = new Follower(this.context, engine, this.mark, wantsSnapshot, unconfirmed);
     this.enter({ kind: "following", engine, follower });
     void follower.ended.then(() => this.signal.raise());
     while (!this.isClosing && follower.isCurrent) await this.signal.wait();
@@ -456,6 +462,16 @@ export class Replica {
     if (!this.isClosing && !follower.isOutdated)
       await this.signal.wait(wantsSnapshot ? RETRY_MS + this.redialMs : this.redialMs);
     return undefined;
+  }
+
+  /**
+   * A snapshot transfer can leave out segments whose removal is logged after the snapshot. The replica reaches those
+   * records as it catches up, unless a forced leader has given them up meanwhile. Then the segments are needed again.
+   */
+  private unconfirmedRemovals({ log }: ShardEngine): Range[] {
+    const { forcedAtEpoch } = this.record;
+    const isFromBeforeForce = forcedAtEpoch > 0 && Math.max(log.lastEpoch, this.installedInEpoch) <= forcedAtEpoch;
+    return isFromBeforeForce && !this.isComplete ? log.removedRanges() : [];
   }
 }
 

@@ -52,6 +52,10 @@ import type { DirectoryContents } from "./inspect-directory.js";
 
 /** How often free space is measured, and writes that found none are tried again. */
 const UPKEEP_INTERVAL_MS = 500;
+/** Checking more segments than this takes minutes or hours. If they are small, opening them keeps an idle server busy. */
+const LONG_LOG_SEGMENTS = 1024;
+/** In a long log, checking a segment counts as at least this many bytes. */
+const LONG_LOG_SEGMENT_COST_BYTES = 2 * 1024 * 1024;
 
 export class FileLogStore implements LogTransfer {
   private readonly files: FileCache;
@@ -87,13 +91,15 @@ export class FileLogStore implements LogTransfer {
     open: Range,
   ) {
     const { logger, clock, indexer, indexerVersion } = options;
+    // No closure below may name `contents`. It would keep every file's name and the whole snapshot in memory.
+    const { removed, removedEnd } = contents;
     const segmentBytes = options.segmentBytes - (options.segmentBytes % UNIT_BYTES);
     this.committedPosition = contents.snapshots.newest?.position ?? 0;
     this.epochs = new EpochList(contents.snapshots.newest?.epochs ?? [], this.committedPosition);
     this.damageList = new DamageList(logger);
     for (const damage of contents.damage) this.damageList.add(damage);
     this.files = new FileCache(directory.disk);
-    this.table = new SegmentTable(directory, this.files, contents.sealed, contents.removed);
+    this.table = new SegmentTable(directory, this.files, contents.sealed, removed);
     this.writer = new LogWriter(directory, segmentBytes, open, {
       beforeWrite: (): Promise<void> | undefined =>
         this.syncedPosition < this.replicatedEnd ? this.mark.storeCopying() : undefined,
@@ -113,11 +119,10 @@ export class FileLogStore implements LogTransfer {
     this.space = new SpaceWatch(directory, segmentBytes, logger, {
       endPosition: (): number => this.endPosition,
       syncedPosition: (): number => this.syncedPosition,
-      storedBytes: (): number => contents.removed.countOutside({ start: 0, end: this.syncedPosition }),
+      storedBytes: (): number => removed.countOutside({ start: 0, end: this.syncedPosition }),
       stalled: (): boolean => this.writer.stalled,
       changed: (): void => this.spaceChanged(),
     });
-    const { removed, removedEnd } = contents;
     this.index = new LogIndex(
       {
         directory,
@@ -262,6 +267,10 @@ export class FileLogStore implements LogTransfer {
     return this.epochs.below(Infinity);
   }
 
+  removedRanges(): Range[] {
+    return this.table.removed.toRanges();
+  }
+
   readRaw(start: number, bytesMax: number): Promise<Buffer | Unreadable> {
     return this.closing ? Promise.reject(storeClosed()) : this.rawReader.read(start, bytesMax);
   }
@@ -342,11 +351,10 @@ export class FileLogStore implements LogTransfer {
 
   async *check(): AsyncGenerator<number> {
     const open = this.segmentFiles.segmentAt(this.openSegment);
-    for (const segment of [
-      ...this.table.sealed.filter(({ end }: Range): boolean => end <= this.syncedPosition),
-      open,
-    ]) {
-      yield* this.segmentFiles.check(segment);
+    const segments = [...this.table.sealed.filter(({ end }: Range): boolean => end <= this.syncedPosition), open];
+    const costBytesMin = segments.length > LONG_LOG_SEGMENTS ? LONG_LOG_SEGMENT_COST_BYTES : 0;
+    for (const segment of segments) {
+      yield* this.segmentFiles.check(segment, costBytesMin);
       if (this.damage.some(({ end }: Damage): boolean => end > this.openSegment)) this.writer.sealBeforeNextAppend();
     }
     yield* this.index.check();

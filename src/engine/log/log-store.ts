@@ -200,7 +200,10 @@ export interface LogStore {
   /** Every intact record of a sealed segment, in order, a bounded batch at a time. Damage is yielded in its place. */
   readSegment(base: number): AsyncIterable<({ record: Buffer; ref: RecordRef } | Damage)[]>;
 
-  /** Reads the synced log and the Index. Damage is reported or rebuilt as if a read had met it. Yields bytes read. */
+  /**
+   * Reads the synced log and the Index. Damage is reported or rebuilt as if a read had met it. Yields the cost of each
+   * step, counted in bytes read.
+   */
   check(): AsyncGenerator<number>;
 
   /** Reads the kept snapshots back, forgets those that fail, and returns their number. */

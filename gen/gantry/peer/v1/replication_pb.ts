@@ -169,7 +169,7 @@ export const HelloSchema: GenMessage<Hello> = /*@__PURE__*/
  */
 export type Keeping = Message<"gantry.peer.v1.Keeping"> & {
   /**
-   * Ranges of positions, as pairs, that are damaged in its log and must be sent all the same.
+   * Ranges of positions, as pairs, that are damaged or missing in its log and must be sent all the same.
    *
    * @generated from field: repeated double damaged = 1;
    */

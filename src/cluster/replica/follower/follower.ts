@@ -16,7 +16,7 @@ import {
   type Welcome,
 } from "../../../../gen/gantry/peer/v1/replication_pb.js";
 import type { Timer } from "../../../common/util/clock.js";
-import type { Range } from "../../../common/util/ranges.js";
+import { byStart, type Range } from "../../../common/util/ranges.js";
 import { HEARTBEAT_TICKS, SILENCE_TICKS, startTicking } from "../../../common/model/cluster/cluster-timing.js";
 import { GantryError, invariant } from "../../../common/model/errors.js";
 import type { Link } from "../../../common/model/cluster/network.js";
@@ -31,12 +31,13 @@ import type { ReplicaContext } from "../replica-context.js";
 import type { ReplicaMark } from "../replica-mark.js";
 
 const JOINED_BYTES_MAX = 1024 * 1024 * 1024;
-const DAMAGED_RANGES_MAX = 1024;
+const LACKING_RANGES_MAX = 1024;
 
-/** `damage` is in order. Past the limit, the last range takes in all the rest. */
-function damagedPairs(damage: readonly Range[]): number[] {
-  const pairs = damage.slice(0, DAMAGED_RANGES_MAX).flatMap(({ start, end }: Range): number[] => [start, end]);
-  if (damage.length > DAMAGED_RANGES_MAX) pairs[pairs.length - 1] = damage.at(-1)!.end;
+/** The starts and ends of disjoint ranges, in order. Past the limit, the last range takes in all the rest. */
+function boundedPairs(ranges: readonly Range[]): number[] {
+  const sorted = ranges.toSorted(byStart);
+  const pairs = sorted.slice(0, LACKING_RANGES_MAX).flatMap(({ start, end }: Range): number[] => [start, end]);
+  if (sorted.length > LACKING_RANGES_MAX) pairs[pairs.length - 1] = sorted.at(-1)!.end;
   return pairs;
 }
 
@@ -66,11 +67,13 @@ export class Follower {
   private ticksSinceSent: number = 0;
   private ticksSinceHeard: number = 0;
 
+  /** `missing` are deleted ranges that a snapshot transfer must bring again, as it does the damaged ones. */
   constructor(
     private readonly context: ReplicaContext,
     private readonly engine: ShardEngine,
     private readonly mark: ReplicaMark,
     readonly wantsSnapshot: boolean,
+    missing: readonly Range[],
   ) {
     const { name, nameServer, network, clock } = context;
     const { leader, epoch } = nameServer.shard(name.shard)!;
@@ -84,7 +87,8 @@ export class Follower {
       closed: (error) => this.stop(error),
     });
     const copy = describeReplica(name, engine.log, engine.committed);
-    const hello = { copy, epoch, wantsSeed: wantsSnapshot, keeping: { damaged: damagedPairs(engine.log.damage) } };
+    const keeping = { damaged: boundedPairs([...engine.log.damage, ...missing]) };
+    const hello = { copy, epoch, wantsSeed: wantsSnapshot, keeping };
     this.link.send({ step: { case: "hello", value: hello } });
     this.ticker = startTicking(clock, () => this.tick());
   }
@@ -208,9 +212,10 @@ export class Follower {
 
   private async changeFor(snapshot: SnapshotTarget): Promise<LogChange> {
     const { log, committed } = this.engine;
-    const { seeds: replacesLog, sharedEnd } = this.welcome!;
-    if (replacesLog) return { kind: "install", snapshot, sharedEnd: Math.max(sharedEnd, committed) };
-    if (snapshot.endPosition > log.endPosition) return { kind: "install", snapshot, sharedEnd: log.endPosition };
+    const { seeds: replacesLog, sharedEnd, epoch: leaderEpoch } = this.welcome!;
+    if (replacesLog) return { kind: "install", snapshot, sharedEnd: Math.max(sharedEnd, committed), leaderEpoch };
+    if (snapshot.endPosition > log.endPosition)
+      return { kind: "install", snapshot, sharedEnd: log.endPosition, leaderEpoch };
     await snapshot.abandon();
     return { kind: "mark-incomplete" };
   }

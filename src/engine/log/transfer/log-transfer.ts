@@ -1,3 +1,4 @@
+import type { Range } from "../../../common/util/ranges.js";
 import type { RangeSet } from "../../../common/util/range-set.js";
 import type { EpochStart } from "../segments/epochs.js";
 import type { Damage, LogStore, RecordRef } from "../log-store.js";
@@ -31,6 +32,8 @@ export interface LogTransfer extends LogStore {
    * identical up to the nearer of their two ends of it, and can be cut there.
    */
   epochStarts(): readonly EpochStart[];
+  /** The positions whose segments have been deleted, in order. */
+  removedRanges(): Range[];
 
   /**
    * The log's bytes from `start`, synced or not, checked. They end where a follower's log may end: after an append or a

@@ -83,8 +83,11 @@ export class SegmentFiles {
     return isKnown();
   }
 
-  /** Reports the damage in a segment's synced part. Yields what each step has cost, in bytes read. */
-  async *check(segment: Range): AsyncGenerator<number> {
+  /**
+   * Reports the damage in a segment's synced part. Yields what each step has cost, in bytes read. The costs add up to
+   * about `costBytesMin` at least.
+   */
+  async *check(segment: Range, costBytesMin: number = 0): AsyncGenerator<number> {
     const { start } = segment;
     if (segment.end <= start || this.table.removed.has(start)) return;
     const scanner = new SegmentScanner(this.directory, start, CHECK_WINDOW_BYTES);
@@ -101,7 +104,7 @@ export class SegmentFiles {
           0,
         );
       }
-      yield OPENING_COST_BYTES;
+      yield Math.max(OPENING_COST_BYTES, costBytesMin - (segment.end - start));
     } catch (caught) {
       throw explainDiskError(caught, scanner.path);
     }
