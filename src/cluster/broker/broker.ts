@@ -238,7 +238,7 @@ export class Broker {
     return this.replicas.get(checkCluster(peer, this.options.clusterId).shard);
   }
 
-  /** A broker may be replaced while it is cut off. Its confirmations must not count for the new one, which may be elected. */
+  /** A broker may be replaced while it is cut off. Its confirmations must not count for its replacement. */
   private checkDirectory({ broker, directoryId }: CopyState): void {
     if (this.options.nameServer.broker(broker)?.directoryId === directoryId) return;
     throw new GantryError("UNAVAILABLE", `Broker ${quote(broker)} is not known to run on that data directory.`, {

@@ -86,13 +86,13 @@ export class NameServer {
     return this.metadata.catalog.cluster?.id;
   }
 
-  /** The cluster's stored format version. `watchDefinitions` tells when it rises. */
   /** Everything in the store, for a backup. */
   contents(): { entries: StoreEntry[]; revision: number } {
     const { catalog } = this.metadata;
     return { entries: catalog.entries(), revision: catalog.revision };
   }
 
+  /** The cluster's stored format version. `watchDefinitions` tells when it rises. */
   get formatVersion(): number {
     return this.metadata.catalog.formatVersion;
   }

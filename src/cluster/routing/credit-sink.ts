@@ -58,8 +58,8 @@ export class CreditSink implements PullSink, CreditHolder {
   }
 
   /**
-   * The shard first gets the pass that the last grant woke it for. If only a permit is missing then, the credit waits for
-   * it, or the two might never be in one place. A second recall ends that wait.
+   * The shard first gets one turn to use the last grant. If it then lacks only a permit, the credit waits for that permit.
+   * Otherwise the shard might never have both at once. A second recall ends that wait.
    */
   recall(): void {
     if (this.isOverstaying) return this.giveBackAfter(0);

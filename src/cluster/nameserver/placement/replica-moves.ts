@@ -1,6 +1,6 @@
 /**
- * Where replicas and leaders should be. A move is a replica added, a handover if need be, and then a replica dropped. Each step
- * follows from the shard's record alone, so any name server can take the next.
+ * Where replicas and leaders should be. A move adds a replica, hands the shard over if need be, and drops a replica. Each
+ * step follows from the shard's record alone, so any name server can take the next.
  */
 import { Fitness } from "../../../../gen/gantry/peer/v1/registry_pb.js";
 import type { ShardRecord } from "../../../../gen/gantry/store/v1/metadata_pb.js";

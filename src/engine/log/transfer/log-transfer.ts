@@ -13,12 +13,15 @@ export interface ReplicatedRecord {
   readonly segment: number;
 }
 
-/** A shard's directory being filled from another replica's snapshot transfer. Until `install`, the old content is untouched. */
+/** Receives another replica's snapshot transfer. The old log is untouched until `install`. */
 export interface SnapshotTarget {
   /** Where the transferred log ends, as far as the chunks so far tell. */
   readonly endPosition: number;
   write(chunk: Buffer): Promise<void>;
-  /** After the last chunk: takes what the transfer lacks or left out from the closed old log, which is the same below `sharedEnd`. */
+  /**
+   * Call this after the last chunk, with the old log closed. It takes from that log what the transfer lacks or left out.
+   * The two logs must be the same below `sharedEnd`.
+   */
   salvage(sharedEnd: number): Promise<void>;
   /** Replaces the log of the closed directory. After a crash it opens as the old log or the new one. */
   install(): Promise<void>;

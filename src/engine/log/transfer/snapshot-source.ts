@@ -24,7 +24,10 @@ function removedMeanwhile(): GantryError {
   return new GantryError("UNAVAILABLE", "A segment was removed while it was being copied.", { retryable: true });
 }
 
-/** The newest snapshot and the log below it, but for the sealed segments within `held`. Without a snapshot there are no chunks. */
+/**
+ * The newest snapshot and the log below it, except for the sealed segments within `held`. Without a snapshot there are
+ * no chunks.
+ */
 export async function* snapshotChunks(
   files: SegmentFiles,
   snapshots: Pick<SnapshotStore, "kept">,
