@@ -1,9 +1,14 @@
 /** RocketMQ 5's gRPC service, as a front on the operations. docs/rocketmq.md says what clients see. */
-import { Code, MessagingService, type Status } from "../../../../gen/apache/rocketmq/v2/messaging_pb.js";
+import {
+  Code,
+  MessagingService,
+  SendMessageRequestSchema,
+  type Status,
+} from "../../../../gen/apache/rocketmq/v2/messaging_pb.js";
 import { ANONYMOUS } from "../../api/access/access.js";
 import { Admission } from "../../../common/rpc/server/limits/admission.js";
 import { connectionLimits } from "../../../common/rpc/server/limits/connections.js";
-import { RpcServer } from "../../../common/rpc/server/rpc-server.js";
+import { decodeRequest, RpcServer } from "../../../common/rpc/server/rpc-server.js";
 import type { CallInfo } from "../../../common/rpc/server/server-stream.js";
 import { implement } from "../../../common/rpc/server/service.js";
 import { type GatewayCaller, identify, callerKindOf } from "./session/caller.js";
@@ -12,6 +17,7 @@ import type { PortOptions } from "../port-options.js";
 import { Warnings } from "../warnings.js";
 import { noticingClassicClients } from "./wrong-port.js";
 import { ProducerCalls } from "./producer/producers.js";
+import { encodeSendResponse } from "./producer/send-response.js";
 import { Receiver } from "./consumer/receiver.js";
 import { onlyQueue } from "./routes.js";
 import { Sessions } from "./session/sessions.js";
@@ -74,7 +80,16 @@ export function serveGateway(options: PortOptions): () => Promise<void> {
       sessions.find(caller)?.depart("stopped");
       return {};
     }),
-    sendMessage: unary((caller, request) => producers.send(caller, request)),
+    sendMessage: {
+      async raw(encoded, call): Promise<Buffer> {
+        const request = decodeRequest(SendMessageRequestSchema, encoded);
+        try {
+          return await producers.send(callerOf(call), request);
+        } catch (caught) {
+          return encodeSendResponse(statusOfCaught(caught, logger));
+        }
+      },
+    },
     endTransaction: unary((caller, request) => producers.endTransaction(caller, request)),
     recallMessage: unary((caller, request) => producers.recall(caller, request)),
     async receiveMessage(request, stream): Promise<void> {

@@ -11,7 +11,6 @@ import {
   MessageType,
   type RecallMessageRequest,
   type SendMessageRequest,
-  type Status,
   TransactionResolution,
 } from "../../../../../gen/apache/rocketmq/v2/messaging_pb.js";
 import { CancelDelayedRequestSchema, EndTransactionRequestSchema } from "../../../../../gen/gantry/v1/producer_pb.js";
@@ -33,6 +32,7 @@ import { untilLed } from "../../failures.js";
 import { toIncoming } from "../messages.js";
 import { SendBatcher } from "../../../api/producer/send-batcher.js";
 import { type Outgoing, type Part, sequencesOf } from "./send-order.js";
+import { encodeSendResponse, type SendEntry } from "./send-response.js";
 import type { Sessions } from "../session/sessions.js";
 import { OK, overall, Refusal, statusOfCaught } from "../status.js";
 import { toMs } from "../time.js";
@@ -44,14 +44,6 @@ const CLIENT_TIMEOUT_MS = 3000;
 const RETRY_MS_MAX = 30_000;
 /** Leaves time for the answer to travel. */
 const RETRY_SHARE_OF_TIMEOUT = 0.8;
-
-interface SendEntry {
-  status: Status;
-  messageId: string;
-  offset?: bigint;
-  transactionId?: string;
-  recallHandle?: string;
-}
 
 /** What the compressed bodies of one request may still expand to. */
 interface Expansion {
@@ -73,7 +65,7 @@ function unpack({ clientId }: GatewayCaller, message: Message, expansion: Expans
 
 function stored({ systemProperties }: Message, receipt: Receipt): SendEntry {
   const { messageId, messageType, deliveryTimestamp } = systemProperties!;
-  const entry: SendEntry = { status: OK, messageId, offset: BigInt(Math.max(0, receipt.offset)) };
+  const entry: SendEntry = { status: OK, messageId, offset: Math.max(0, receipt.offset) };
   if (messageType === MessageType.TRANSACTION) entry.transactionId = formatMessageId(receipt);
   if (deliveryTimestamp) entry.recallHandle = `${formatMessageId(receipt)}:${messageId}`;
   return entry;
@@ -96,10 +88,8 @@ export class ProducerCalls {
     this.batcher = new SendBatcher(deps.producer, deps.clock);
   }
 
-  async send(
-    caller: GatewayCaller,
-    { messages }: SendMessageRequest,
-  ): Promise<{ status: Status; entries: SendEntry[] }> {
+  /** Returns an encoded SendMessageResponse. */
+  async send(caller: GatewayCaller, { messages }: SendMessageRequest): Promise<Buffer> {
     if (messages.length === 0) throw new Refusal(Code.BAD_REQUEST, "The request has no message.");
     checkLimit(MESSAGE_LIMITS.batchMessages, messages.length);
     const expansion = { leftBytes: LIMITS.expandedBytes };
@@ -125,7 +115,7 @@ export class ProducerCalls {
     } catch (caught) {
       entries = messages.map((message: Message): SendEntry => this.failed(message, caught));
     }
-    return { status: overall(entries), entries };
+    return encodeSendResponse(overall(entries), entries);
   }
 
   async endTransaction(

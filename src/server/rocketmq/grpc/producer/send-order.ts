@@ -29,6 +29,7 @@ function isPlain({ message, incoming }: Outgoing): boolean {
 
 /** A sequence's parts are stored one after another. A message without a group is a sequence by itself. */
 export function sequencesOf(all: readonly Outgoing[]): Part[][] {
+  if (all.length === 1) return [[[all[0]!]]];
   const sequences = new Map<string | number, { parts: Part[]; lastBytes: number }>();
   for (const one of all) {
     const group = one.message.systemProperties?.messageGroup;
