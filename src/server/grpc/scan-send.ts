@@ -84,7 +84,7 @@ class SendScan {
   readonly topics: Send[] = [];
   packsReceipts: boolean = false;
   hasOutcomes: boolean = false;
-  /** Of all topics. */
+  /** Counts the messages of all the request's topics. */
   messageCount: number = 0;
   private transaction: TransactionOptions | undefined;
   private sequence: BatchSequence | undefined;

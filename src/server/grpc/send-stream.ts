@@ -6,7 +6,9 @@ import { SendStreamResponseSchema } from "../../../gen/gantry/v1/producer_pb.js"
 import type { Principal } from "../api/access/access.js";
 import type { ProducerApi, TopicRefusal } from "../api/producer/producer-api.js";
 import type { Quotas } from "../api/producer/quotas.js";
+import { admitSend } from "../api/producer/send-admission.js";
 import { ASSURED_BYTES, costOf, type StreamBudget } from "../api/producer/send-budget.js";
+import { reportError } from "../api/report-error.js";
 import { errorToProto } from "../../common/model/encoding/error-proto.js";
 import { GantryError } from "../../common/model/errors.js";
 import type { Logger } from "../../common/util/logger.js";
@@ -16,7 +18,6 @@ import { delimitedBytes, writeDelimited } from "../../common/model/encoding/wire
 import { encode } from "../../common/rpc/codec.js";
 import type { DuplexStream, RequestListener } from "../../common/rpc/server/server-stream.js";
 import { scanStreamedSend } from "./scan-send.js";
-import { admitSend } from "../api/producer/send-admission.js";
 
 /** At any of these, the stream stops reading. */
 const UNANSWERED_BYTES_MAX = 16 * 1024 * 1024;
@@ -112,8 +113,7 @@ export class SendStream implements RequestListener {
         slot.response = encodeAnswer(answer, packsReceipts ? send.sequence?.shard : undefined);
       }
     } catch (caught) {
-      const error = GantryError.from(caught);
-      if (error.code === "INTERNAL") logger.error({ err: error.cause ?? error }, "A send failed unexpectedly");
+      const error = reportError(caught, logger, "A send");
       slot.response = encode(SendStreamResponseSchema, { error: errorToProto(error) });
     }
     this.flush();

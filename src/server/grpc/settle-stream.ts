@@ -10,6 +10,7 @@ import type { Logger } from "../../common/util/logger.js";
 import { Turnstile } from "../../common/util/turnstile.js";
 import { checkCount } from "../api/checks.js";
 import type { Settled } from "../api/consumer/lease-spans.js";
+import { reportError } from "../api/report-error.js";
 import { scanSettlements, type StreamedSettlement } from "./scan-steps.js";
 
 /** What a settlement holds in memory while it waits, beside its share of the request. */
@@ -86,10 +87,7 @@ export class SettleStream implements RequestListener {
     try {
       result = encodeResult(id, await this.deps.settle(settlement));
     } catch (caught) {
-      const error = GantryError.from(caught);
-      if (error.code === "INTERNAL") {
-        this.deps.logger.error({ err: error.cause ?? error }, "A settlement failed unexpectedly");
-      }
+      const error = reportError(caught, this.deps.logger, "A settlement");
       result = encode(SettleResponseSchema, { results: [{ id, error: errorToProto(error) }] });
     }
     if (this.resultBytes + result.length > RESPONSE_BYTES) this.flush();

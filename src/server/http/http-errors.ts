@@ -4,15 +4,14 @@ import { Code, ConnectError } from "@connectrpc/connect";
 import { codeToHttpStatus, errorToJson } from "@connectrpc/connect/protocol-connect";
 import { ErrorSchema } from "../../../gen/gantry/v1/error_pb.js";
 import { errorToProto } from "../../common/model/encoding/error-proto.js";
-import { GantryError } from "../../common/model/errors.js";
+import type { GantryError } from "../../common/model/errors.js";
 import { errorToStatus } from "../../common/rpc/status.js";
 import type { Logger } from "../../common/util/logger.js";
+import { reportError } from "../api/report-error.js";
 
 /** Whatever was caught, as an error for the caller. An unexpected one is also logged. */
 export function reported(caught: unknown, logger: Logger): GantryError {
-  const error = GantryError.from(caught);
-  if (error.code === "INTERNAL") logger.error({ err: caught }, "An HTTP request failed unexpectedly");
-  return error;
+  return reportError(caught, logger, "An HTTP request");
 }
 
 /** With the status, the message and the detail that the gRPC port gives. */

@@ -2,6 +2,7 @@
 import { GantryError, publicMessage } from "../../common/model/errors.js";
 import { type Clock, sleep } from "../../common/util/clock.js";
 import type { Logger } from "../../common/util/logger.js";
+import { reportError } from "../api/report-error.js";
 
 const RETRY_PAUSE_MS = 50;
 
@@ -11,8 +12,7 @@ export function failureText(error: GantryError): string {
 }
 
 export function logIfUnexpected(caught: unknown, logger: Logger): void {
-  if (GantryError.from(caught).code === "INTERNAL")
-    logger.error({ err: caught }, "A RocketMQ call failed unexpectedly");
+  reportError(caught, logger, "A RocketMQ call");
 }
 
 /** Whether the failure is likely to end with a failover. */

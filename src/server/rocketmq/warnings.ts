@@ -2,7 +2,7 @@ import type { Clock } from "../../common/util/clock.js";
 import type { Logger } from "../../common/util/logger.js";
 
 const INTERVAL_MS = 60_000;
-/** In one interval, so that callers cannot fill the log. */
+/** The most warnings in one interval, so that callers cannot fill the log. */
 const WARNINGS_MAX = 100;
 
 /** Logs problems that a client library does not report to its application, once a minute for each text and host. */

@@ -17,7 +17,7 @@ type Response = MessageInitShape<typeof RebalanceTopicResponseSchema>;
 
 /** Each step can add a shard to the way that a send takes. */
 const STEPS_MAX = 8;
-/** Of delayed and half messages on one shard. The shard reads them all during a rebalance, while the topic's sends wait. */
+/** The most delayed and half messages on one shard. A rebalance reads them all, while the topic's sends wait. */
 const HELD_MESSAGES_MAX = 50_000;
 
 function countOn(shard: number, queueShards: readonly number[]): number {

@@ -39,7 +39,7 @@ export interface Begun {
 }
 
 interface Prepared {
-  /** Of the messages to send. */
+  /** The number and size of the messages to send. */
   readonly size: { messages: number; bytes: number };
   readonly begin: () => Begun | Promise<Begun>;
 }

@@ -1,4 +1,4 @@
-/** Encodes a SendMessageResponse. Clients make a call for each message, and the general encoder takes several times as long. */
+/** Encodes a SendMessageResponse. Clients make a call for each message, so the general encoder would cost too much. */
 import {
   SendMessageResponseSchema,
   SendResultEntrySchema,
