@@ -185,15 +185,15 @@ export class SendIntake {
         },
       ));
     }
-    const cause = topic.justFailed.size > 0 ? topic.justFailed.get(encoder.orderKey) : undefined;
+    const cause = topic.justFailed?.get(encoder.orderKey);
     if (cause) throw earlierSendFailed(encoder.orderKey, cause);
   }
 
   /** A caller that does not await has not seen the refusal yet, so its next send with this order key must fail too. */
-  private blockKey({ justFailed }: SendTopic, orderKey: unknown, error: GantryError): void {
-    if (typeof orderKey !== "string" || orderKey === "" || justFailed.has(orderKey)) return;
-    if (justFailed.size === 0) queueMicrotask((): void => justFailed.clear());
-    justFailed.set(orderKey, error);
+  private blockKey(topic: SendTopic, orderKey: unknown, error: GantryError): void {
+    if (typeof orderKey !== "string" || orderKey === "" || topic.justFailed?.has(orderKey)) return;
+    if (!topic.justFailed) queueMicrotask((): void => (topic.justFailed = undefined));
+    (topic.justFailed ??= new Map()).set(orderKey, error);
   }
 
   /** A topic starts with a sender of its own, so that no other waits for its route. */

@@ -1,9 +1,9 @@
 /**
- * Sends to one shard, in order, as numbered frames on one stream.
+ * Sends to one shard as numbered frames on one stream, each topic's messages in order.
  *
  * The shard stores a frame only after the one before it, unless `first_pending` says that the one before is given up.
  * So a frame is given up only together with all that left after it, or when its topics are deleted, and no message
- * overtakes another.
+ * overtakes another of its topic.
  */
 import { randomBytes } from "node:crypto";
 import { Producer } from "../../../gen/gantry/v1/producer_pb.js";
@@ -33,6 +33,13 @@ const FRAME_MESSAGES_MAX = 4096;
 const FRAMES_IN_FLIGHT_MAX = 16;
 /** Past this many in flight only full frames leave, so frames grow with the load and a lone send never waits. */
 const SHORT_FRAMES_IN_FLIGHT_MAX = 2;
+/**
+ * Each topic in a frame costs the shard at least one run. So a busy lane of several topics gathers this many frames'
+ * worth of sends, and sorts them by topic before it cuts them into frames.
+ */
+const GATHERED_FRAMES = 4;
+/** The most that is sorted at once. It bounds how far a send falls behind later ones of other topics. */
+const SORTED_MAX = { bytes: 2 * GATHERED_FRAMES * FRAME_BYTES, sends: 2 * GATHERED_FRAMES * FRAME_MESSAGES };
 const PROBE_TIMEOUT_MS = 1000;
 /** nginx counts a whole stream against its limit on a request's body, which is 1 MiB by default. */
 const PROXIED_STREAM_BYTES = 1_000_000;
@@ -57,6 +64,7 @@ function hasKey(sets: readonly ReadonlySet<string>[], orderKey: string): boolean
 export interface LaneOwner {
   readonly connection: Connection;
   readonly ledger: SendLedger;
+  readonly topicCount: number;
   /** No new frame may leave. */
   readonly holding: boolean;
   /** The broker has answered these sends with an error, which is their `refusal`. */
@@ -75,6 +83,8 @@ export class SendLane {
   private readonly producer: Buffer = randomBytes(16);
   private readonly unsent: Fifo<PendingSend> = new Fifo();
   private unsentBytes: number = 0;
+  /** This many of the first unsent sends are sorted by topic. */
+  private sortedCount: number = 0;
   /** Unanswered, oldest first. */
   private frames: Frame[] = [];
   /** What has been written to the current stream. The unanswered ones are the first of `frames`. */
@@ -120,7 +130,7 @@ export class SendLane {
     });
   }
 
-  /** Calls `visitor` for every send in call order, and then drops the unsent ones that it has settled. */
+  /** Calls `visitor` for every send, each topic's in call order, and then drops the unsent ones that it has settled. */
   visit(visitor: (send: PendingSend, mayBeStored: boolean) => void): void {
     for (const frame of this.frames) for (const send of frame.sends) visitor(send, true);
     const unsent = this.unsent.toArray();
@@ -172,14 +182,33 @@ export class SendLane {
     if (!this.stream && !this.open()) return;
     if (!this.writeFrames()) return;
     while (this.unsent.size > 0 && !this.owner.holding) {
-      const isFull = this.unsentBytes >= FRAME_BYTES || this.unsent.size >= FRAME_MESSAGES;
+      const isGathering = this.sortedCount === 0 && this.owner.topicCount > 1;
+      const isFull = this.fills(isGathering ? GATHERED_FRAMES : 1);
       if (this.frames.length >= (isFull ? FRAMES_IN_FLIGHT_MAX : SHORT_FRAMES_IN_FLIGHT_MAX)) return;
+      if (isGathering && this.fills(1)) this.sortUnsent();
       const { sends, keysAtRisk } = this.takeNextFrame();
       if (sends.length === 0) return;
+      this.sortedCount = Math.max(0, this.sortedCount - sends.length);
       const frame = { number: this.nextNumber++, sends, keysAtRisk, firstTryMs: performance.now(), mayBeStored: false };
       this.frames.push(frame);
       if (!this.writeFrames()) return;
     }
+  }
+
+  private fills(frameCount: number): boolean {
+    return this.unsentBytes >= frameCount * FRAME_BYTES || this.unsent.size >= frameCount * FRAME_MESSAGES;
+  }
+
+  private sortUnsent(): void {
+    const { unsent } = this;
+    const sends: PendingSend[] = [];
+    for (let bytes = 0; bytes < SORTED_MAX.bytes && sends.length < Math.min(unsent.size, SORTED_MAX.sends);) {
+      const send = unsent.at(sends.length)!;
+      bytes += send.end - send.start;
+      sends.push(send);
+    }
+    unsent.replaceFirst(byTopic(sends));
+    this.sortedCount = sends.length;
   }
 
   private takeNextFrame(): Pick<Frame, "sends" | "keysAtRisk"> {
@@ -369,6 +398,7 @@ export class SendLane {
   private setUnsent(sends: PendingSend[]): void {
     const pending = sends.filter(isPending);
     this.unsent.replace(pending);
+    this.sortedCount = 0;
     this.unsentBytes = pending.reduce((sum: number, send: PendingSend): number => sum + send.end - send.start, 0);
   }
 

@@ -8,7 +8,7 @@ export class SendTopic {
   routeError: GantryError | undefined;
   nextQueue: number = Math.floor(Math.random() * 1024);
   /** Order keys of sends that were refused at the call, until the caller can have seen that. */
-  readonly justFailed: Map<string, GantryError> = new Map();
+  justFailed: Map<string, GantryError> | undefined;
   pendingSends: number = 0;
   idleTicks: number = 0;
   /** A send has failed that may yet be stored. Only on the same lane is a later send sure not to overtake it. */

@@ -28,6 +28,11 @@ export class Fifo<Item> {
     return item;
   }
 
+  /** Overwrites the first items. There must be at least as many. */
+  replaceFirst(items: readonly Item[]): void {
+    for (let index = 0; index < items.length; index++) this.items[this.head + index] = items[index];
+  }
+
   toArray(): Item[] {
     return this.items.slice(this.head, this.tail) as Item[];
   }

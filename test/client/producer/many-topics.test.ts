@@ -42,6 +42,31 @@ describe("sends to many topics", () => {
     }
   });
 
+  it("keep each topic's order when a backlog of many frames is sorted by topic", async () => {
+    const { client } = await setUp();
+    const producer = await warmProducer(client);
+    const numbers = range(1500);
+    const padding = " ".repeat(4000);
+    const sends = numbers.map((n) => producer.send(TOPICS[4 + (n % 8)]!, { body: n + padding, orderKey: "k" }));
+    const receipts = await Promise.all(sends);
+    expect(receipts.map(({ offset }) => offset)).toEqual(numbers.map((n) => 1 + Math.floor(n / 8)));
+    const stored = (await bodies(client, OTHER)).slice(1).map(Number);
+    expect(stored).toEqual(numbers.filter((n) => n % 8 === 7));
+  });
+
+  it("put a frame's few unkeyed messages of a topic in one queue, and the next frame's in another", async () => {
+    const { client, admin } = await setUp({ shards: 1 });
+    for (const name of TOPICS) await admin.createTopic({ name, queues: 4 });
+    const producer = await warmProducer(client);
+    const queuesOfFrames: number[][] = [];
+    for (const round of range(4)) {
+      const messages = range(10).map((n) => ({ body: `${round} ${n}` }));
+      const [receipts] = await Promise.all([SHARING, OTHER].map((topic) => producer.sendBatch(topic, messages)));
+      queuesOfFrames.push([...new Set(receipts!.map(({ queue }) => queue))]);
+    }
+    expect(queuesOfFrames).toEqual([[0], [1], [2], [3]]);
+  });
+
   it("fail only for the topic that was deleted, and go on once it is back", async () => {
     const { client, admin } = await setUp({ autoCreateTopics: false });
     for (const name of TOPICS) await admin.createTopic({ name });

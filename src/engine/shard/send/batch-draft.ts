@@ -24,6 +24,8 @@ import type { Serials } from "./serials.js";
 
 /** One batch's unkeyed messages go to at most this many queues, so that its cost does not grow with the topic's. */
 const SPREAD_QUEUES_MAX = 8;
+/** A batch of several topics has few messages of each. Spread out, each would be a run to store, index and read. */
+const MIXED_MESSAGES_PER_QUEUE = 64;
 
 export interface SendListener {
   delayed(first: Due): void;
@@ -200,14 +202,15 @@ export class BatchDraft {
 
   /** Spreads a topic's unkeyed messages evenly over a few queues, starting after those that the last batch used. */
   private spreader({ topic, start, end }: Part): () => number {
-    const { messages } = this.batch;
+    const { messages, parts = [] } = this.batch;
     let count = 0;
     for (let index = start; index < end; index++) {
       const message = messages[index]!;
       if (!(message instanceof GantryError) && message.queue < 0) count++;
     }
     const queues = topic.ownQueues;
-    const width = Math.min(count, queues.length, SPREAD_QUEUES_MAX);
+    const shares = parts.length > 1 ? Math.ceil(count / MIXED_MESSAGES_PER_QUEUE) : count;
+    const width = Math.min(shares, queues.length, SPREAD_QUEUES_MAX);
     const first = rotations.get(topic) ?? 0;
     if (count > 0) rotations.set(topic, (first + width) % queues.length);
     let dealt = 0;
