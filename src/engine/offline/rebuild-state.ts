@@ -13,7 +13,8 @@ import {
 } from "../../../gen/gantry/store/v1/records_pb.js";
 import { JumpCause } from "../../../gen/gantry/v1/topic_pb.js";
 import { Outcome } from "../../../gen/gantry/v1/transaction_pb.js";
-import { hashOfKey, movedQueue } from "../../common/model/messages/key-steps.js";
+import { hashOfKey } from "../../common/model/messages/key-hash.js";
+import { movedQueue } from "../../common/model/messages/key-steps.js";
 import { orderKeyOf } from "../state/records/message-fields.js";
 import type { Jump } from "../state/jumps.js";
 import { compareIds, laneKey } from "../state/outbox.js";

@@ -51,10 +51,11 @@ export class Definitions {
     const { state, journal } = this.deps;
     if (journal.stopped) throw journal.stopped;
     if (state.droppedIds.has(definition.id)) throw topicNotFound(definition.settings!.name);
-    if ((state.topics.byId.get(definition.id)?.definition.version ?? 0) < definition.version) {
+    let topic = state.topics.byId.get(definition.id);
+    if ((topic?.definition.version ?? 0) < definition.version) {
       journal.write([{ case: "topicDefined", value: definition }]);
+      topic = state.topics.byId.get(definition.id);
     }
-    const topic = state.topics.byId.get(definition.id);
     // Version 0 defines nothing.
     if (!topic) throw topicNotFound(definition.settings!.name);
     return topic;

@@ -2,7 +2,8 @@ import { create } from "@bufbuild/protobuf";
 import { expect, test } from "vitest";
 import { KeyStepSchema } from "../../../gen/gantry/store/v1/definitions_pb.js";
 import { Outcome } from "../../../gen/gantry/v1/transaction_pb.js";
-import { hashOfKey, movedQueue } from "../../../src/common/model/messages/key-steps.js";
+import { hashOfKey } from "../../../src/common/model/messages/key-hash.js";
+import { movedQueue } from "../../../src/common/model/messages/key-steps.js";
 import { incoming } from "../../support/shard-harness.js";
 import { churn, DAY, files, half, range, repair, useShards } from "./helpers.js";
 

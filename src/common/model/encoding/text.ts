@@ -2,7 +2,7 @@
 import { writeVarint } from "./wire.js";
 
 /** Up to here a loop beats a call into Node. */
-const SHORT_TEXT_CHARACTERS = 32;
+const SHORT_TEXT_CHARACTERS = 64;
 
 /** Returns the position after it. */
 export function writeUtf8(target: Buffer, position: number, value: string, bytes: number): number {

@@ -2,9 +2,9 @@
  * Where a rebalanced topic's order keys go. A step widens the queues that take keys, and moves an even share of the keys
  * into the queues that it adds. So a key's queue only ever rises, and a queue gets keys in one step only.
  */
-import { crc32 } from "../../util/crc32.js";
 import type { Receipt, SendOutcome } from "../encoding/send-results.js";
 import { GantryError } from "../errors.js";
+import { hashOfKey } from "./key-hash.js";
 
 /** Keys that used queues `[0, from)` use `[0, to)`. */
 export interface KeyStep {
@@ -15,10 +15,6 @@ export interface KeyStep {
 interface KeyedTopic {
   readonly keyQueues: number;
   readonly keySteps: readonly KeyStep[];
-}
-
-export function hashOfKey(key: string): number {
-  return crc32(Buffer.from(key));
 }
 
 /** How many queues take order keys now. */

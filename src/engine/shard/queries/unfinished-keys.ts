@@ -1,6 +1,7 @@
 /** What a subscription has yet to finish of the messages that were in this shard's queues when their keys moved. */
 import { Order } from "../../../../gen/gantry/v1/group_pb.js";
-import { hashOfKey, movedQueue } from "../../../common/model/messages/key-steps.js";
+import { hashOfKey } from "../../../common/model/messages/key-hash.js";
+import { movedQueue } from "../../../common/model/messages/key-steps.js";
 import { type GroupState, UNNAMED_PREFIX } from "../../state/groups/groups.js";
 import type { KeyMove, TopicState } from "../../state/topics.js";
 

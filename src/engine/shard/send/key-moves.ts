@@ -6,7 +6,8 @@
  * that has one stays.
  */
 import type { IncomingMessage } from "../../../common/model/encoding/message-scan.js";
-import { hashOfKey, movedQueue } from "../../../common/model/messages/key-steps.js";
+import { hashOfKey } from "../../../common/model/messages/key-hash.js";
+import { movedQueue } from "../../../common/model/messages/key-steps.js";
 import { crc32 } from "../../../common/util/crc32.js";
 import { orderKeyOf } from "../../state/records/message-fields.js";
 import type { TopicState } from "../../state/topics.js";

@@ -5,7 +5,8 @@ import { copyBytes, WireReader } from "../../../common/model/encoding/wire.js";
 import type { FilterSubject } from "../filter/compile-filter.js";
 import type { MessageBytes } from "./run.js";
 
-const reader = new WireReader(Buffer.alloc(0));
+const NO_BYTES = Buffer.alloc(0);
+const reader = new WireReader(NO_BYTES);
 
 /** Empty if there is none. As in every protobuf library, the last value of a field wins. */
 function findField({ bytes, start, end }: MessageBytes, wanted: number): { start: number; end: number } {
@@ -27,7 +28,7 @@ function textField(message: MessageBytes, wanted: number): string {
 
 export function originOf(message: MessageBytes): Buffer {
   const { start, end } = findField(message, MESSAGE_TAGS.origin);
-  return message.bytes.subarray(start, end);
+  return end > start ? message.bytes.subarray(start, end) : NO_BYTES;
 }
 
 export function orderKeyOf(message: MessageBytes): string {

@@ -2,7 +2,7 @@
  * Which keys of a rebalanced topic a subscription may start in their new queues: those that it has finished in the old
  * ones. Until the old queues' shards have answered, that is none. A seek takes it back, and so voids their answers.
  */
-import { hashOfKey } from "../../../../common/model/messages/key-steps.js";
+import { hashOfKey } from "../../../../common/model/messages/key-hash.js";
 import type { Subscription } from "../../../state/groups/groups.js";
 import type { TopicState } from "../../../state/topics.js";
 
