@@ -18,6 +18,7 @@ import { orderKeyOf } from "../../state/records/message-fields.js";
 import { heldMessage } from "../../state/records/records.js";
 import type { StoredMessage } from "../../state/records/run.js";
 import { compileSelection } from "../../state/groups/selection.js";
+import { deliveryOptionsOf } from "../../../common/model/encoding/delivery-options.js";
 import { LIMITS } from "../../../common/model/limits.js";
 import { commonestErrors } from "../../../common/model/reports/error-counts.js";
 import type { Page } from "../../../common/model/shard-api.js";
@@ -148,11 +149,9 @@ export async function redriveDeadLetters(
       subscription!.footprint.shortage === "" &&
       !changed.has(one.offset);
     if (isBlocking(group, one) || (isFree && progress.failures.size + changed.size < LIMITS.failuresPerQueue)) {
-      intervention.redrive(
-        one,
-        { number: one.letter.number, orderKey: one.orderKey, error: one.letter.error },
-        one.message,
-      );
+      const { letter, orderKey, message } = one;
+      const { priority } = deliveryOptionsOf(message);
+      intervention.redrive(one, { number: letter.number, orderKey, error: letter.error, priority }, message);
       response.redriven++;
     } else response.left++;
   }

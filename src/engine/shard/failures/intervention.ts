@@ -1,6 +1,5 @@
 /** An operator's changes to one group's failed messages. Decide them and write them in the same tick. */
-import { FailureSchema, FailureState } from "../../../../gen/gantry/store/v1/records_pb.js";
-import { deliveryOptionsOf } from "../../../common/model/encoding/delivery-options.js";
+import { type Failure, FailureSchema, FailureState } from "../../../../gen/gantry/store/v1/records_pb.js";
 import { DeliveryState } from "../../../../gen/gantry/v1/group_pb.js";
 import type { GroupState } from "../../state/groups/groups.js";
 import { ProgressDraft, type QueueDraft } from "../../state/groups/progress-draft.js";
@@ -21,6 +20,8 @@ export interface Target {
   readonly queue: number;
   readonly offset: number;
 }
+
+type RedrivenLetter = Pick<Failure, "orderKey" | "error" | "priority"> & { readonly number: number };
 
 interface MemberChanges {
   readonly draft: ProgressDraft;
@@ -66,8 +67,8 @@ export class Intervention {
   }
 
   /** Makes a dead letter due now, with its count of attempts reset to 0. Give its message if that has been read. */
-  redrive(target: Target, letter: { number: number; orderKey: string; error: string }, message?: StoredMessage): void {
-    const { number, orderKey, error } = letter;
+  redrive(target: Target, letter: RedrivenLetter, message?: StoredMessage): void {
+    const { number, orderKey, error, priority } = letter;
     const draft = this.change(target);
     if (message) this.byMember.get(target.member)!.redriven.push(message);
     draft.revived.push(number);
@@ -81,7 +82,7 @@ export class Intervention {
       error,
       retryAtMs: 0,
       deadLetter: number,
-      priority: message ? deliveryOptionsOf(message).priority : 0,
+      priority,
       deferred: false,
     });
   }

@@ -95,6 +95,19 @@ test("it stays ahead of thousands of other retries, and of other redriven messag
   expect(await first()).toEqual(["urgent"]);
 });
 
+test("a dead letter that blocks its key keeps its priority when it is retried", async () => {
+  const { harness, ref, send } = await setUp();
+  await send([
+    { orderKey: "a", body: "usual" },
+    { orderKey: "b", body: "urgent", priority: 5 },
+  ]);
+  const failing = await harness.pull(ref, { maxMessages: 2 });
+  await failing.nack(failing.holding, { giveUp: true });
+  failing.leave();
+  await harness.shard.retry(ref, select());
+  expect((await harness.drain(await harness.pull(ref))).map(bodyOf)).toEqual(["urgent", "usual"]);
+});
+
 test("the earlier messages of its key go first, and overtake with it", async () => {
   const { harness, ref, send } = await setUp();
   for (const one of keyed("k", 3)) await send([...times(500, (index) => ({ orderKey: `other-${index}` })), one]);
