@@ -62,8 +62,9 @@ export class Expiries {
   }
 
   /**
-   * A run takes time to arrive, so each makes the broker's clock seem behind, and the quickest is the best. That way a
-   * message never expires here before it does there, and one that lay in the socket is not taken to be fresh.
+   * A run takes time to arrive, so its time stamp makes the broker's clock seem behind. The run that arrived quickest
+   * gives the best reading. With that reading, a message never expires here before it does at the broker, and a message
+   * that waited in the socket is not taken to be fresh.
    */
   private readClock({ member, slice, receivedMs }: LeasedRun): number {
     const aheadMs = slice.sentAtMs! - receivedMs;

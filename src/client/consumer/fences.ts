@@ -55,9 +55,9 @@ export class Fences {
   }
 
   /**
-   * Returns whether a fence has taken the message. The one that broke the sequence can only be a new delivery. A later
-   * one is either a withdrawn follower, or the sequence going on after another member has dealt with the first. Only the
-   * broker can tell which.
+   * Returns whether a fence now holds the message back. The message that broke the sequence passes, because it can only
+   * come as a new delivery. A later message may be a withdrawn follower, or may be new because another member has dealt
+   * with the first. Only the broker can tell which, so it is asked.
    */
   holds(run: LeasedRun, index: number, key: SequenceKey): boolean {
     const { member, slice } = run;
@@ -91,7 +91,7 @@ export class Fences {
       const asked = partsIn(WAITING, fence.held);
       if (asked.length > 0) forEachIn(WAITING, await member.settler.extend(asked), (run, at) => run.end(at, at + 1));
       fence.held = partsIn(WAITING, fence.held);
-      // One that is alive was handed out after the break, and so were all that came after it.
+      // A lease that is still alive was handed out after the break, and so were all later leases.
       if (known !== fence.known || partsIn(WAITING, asked).length === 0) continue;
       this.remove(member, key, fence);
       this.onLift(key, fence.held.splice(0));

@@ -46,7 +46,8 @@ export const CONSUME_RULES: Rules<ConsumeOptions> = {
 
 /** What the broker is told of how many messages a member can use. */
 function demandOf({ concurrency, batchSize }: Worker): { concurrency: number; minPrefetch: number } {
-  // To fill a declared concurrency the broker lets keys pass each other, and a lone batch handler wants offset order.
+  // The broker lets keys overtake each other to keep a declared concurrency busy. A lone batch handler should get offset
+  // order, so it asks for prefetch instead.
   if (concurrency === 1 && batchSize > 1) {
     return { concurrency, minPrefetch: Math.min(LIMITS.pullMessages, PREFETCH_BATCHES * batchSize) };
   }
@@ -216,8 +217,8 @@ export class GroupMember implements TopicsListener {
     this.state = "draining";
     this.streams.stopOpening();
     for (const pull of this.pulls) this.leaving.push(pull.leave());
-    // Released before the broker knows that we are leaving, the waiting messages would come straight back.
     this.scheduler.stopStarting();
+    // The waiting messages would come straight back if they were released before the broker knows that we are leaving.
     void Promise.all(this.leaving).then((): void => this.scheduler.handBack());
   }
 

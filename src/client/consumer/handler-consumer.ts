@@ -1,3 +1,4 @@
+/** `client.consume()` and `client.consumeBatches()`: consumers that settle each message by what a handler did. */
 import { LIMITS } from "../../common/model/limits.js";
 import { callback, checkFields, integer } from "../../common/model/check.js";
 import type { Connection } from "../connection/connection.js";
@@ -96,7 +97,7 @@ class HandlerWorker<Input extends Delivery | Delivery[]> implements Worker {
     return tracing.process(source, [input].flat() as Delivery[], handler.bind(undefined, input));
   }
 
-  /** Apart from `start`, so that a handler which returns at once pays for no closure. */
+  /** This is separate from `start`, so that a handler which returns at once pays for no closure. */
   private awaitResult(job: Job, result: unknown): void {
     Promise.resolve(result).then(
       (): void => this.succeedAfterReplies(job),

@@ -97,7 +97,7 @@ function byMember(spans: readonly Span[]): Map<ShardMember, Span[]> {
 }
 
 export class LeaseKeeper {
-  /** The shortest that any of its groups has had. */
+  /** The shortest timeout that any of the consumer's groups has had. */
   ackTimeoutMs: number = Infinity;
   readonly expiries: Expiries = new Expiries();
   private readonly members: Map<ShardMember, RunList> = new Map();
@@ -123,7 +123,7 @@ export class LeaseKeeper {
     else if (this.unconfirmed.push(run) === 1) void this.confirmArrivals();
   }
 
-  /** This and the next two pass over the job's leases that have been lost. */
+  /** `ack`, `nack` and `release` skip the job's leases that have been lost. */
   ack(job: JobPart): void {
     // An iterator would cost more than the rest of this.
     for (let at = 0; at < job.spans.length; at++) {
@@ -180,7 +180,7 @@ export class LeaseKeeper {
     this.drop(this.members.get(member)?.find(first, first + count) ?? []);
   }
 
-  /** Its stream has ended. */
+  /** The member's stream has ended. */
   forget(member: ShardMember, error: GantryError): void {
     const spans = this.members.get(member)?.find(0, Infinity) ?? [];
     this.members.delete(member);

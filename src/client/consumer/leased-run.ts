@@ -45,7 +45,7 @@ export interface ReplySender {
   send(run: LeasedRun, index: number, request: Message, reply: OutgoingMessage): Promise<boolean>;
 }
 
-/** The group's, as they are now. */
+/** The group's current settings. */
 export interface LeaseTerms {
   ackTimeoutMs: number;
   maxLeaseMs: number;
@@ -79,11 +79,11 @@ const reader = new WireReader(Buffer.alloc(0));
 
 /** Consecutive messages with consecutive leases. They arrived together and are renewed together, so they share a deadline. */
 export class LeasedRun implements RunPosition {
-  /** A typed array would cost a short run more than all else that it has. */
+  /** Each message's state. For a short run, creating a typed array would cost more than all the rest of the run. */
   readonly states: number[];
   /** How many of its leases have not ended. */
   live: number;
-  /** By then the leases have surely run out: it is counted from our receipt, which is after the broker's start. */
+  /** By then the leases have surely run out. The time counts from their arrival, and the broker began to count earlier. */
   deadlineMs: number;
   /** When to renew them or hand them back. Infinity while a renewal is under way. */
   reviewMs: number;
@@ -135,7 +135,7 @@ export class LeasedRun implements RunPosition {
     return (this.orderKey ??= readOrderKey(this.slice.bytes, this.messageStart, this.messageEnd)) || undefined;
   }
 
-  /** For leases that have not ended. */
+  /** None of these leases may have ended before. */
   end(from: number, to: number): void {
     for (let index = from; index < to; index++) this.states[index] = ENDED;
     this.live -= to - from;

@@ -1,3 +1,4 @@
+/** `client.messages()`: a consumer that yields each message to a loop, which settles it by hand. */
 import { checkFields, flag, invalid, type Rules, text, waitMs } from "../../common/model/check.js";
 import type { Connection } from "../connection/connection.js";
 import type { Scheduler } from "./scheduler.js";

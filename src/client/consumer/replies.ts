@@ -53,7 +53,7 @@ export class Replies implements ReplySender {
     return sending;
   }
 
-  /** Settles once the replies to these messages are stored. Undefined if they have none that was not asked about before. */
+  /** Settles once the replies to these messages are stored. Undefined if none was sent since the last call for them. */
   storing(spans: readonly Span[]): Promise<unknown> | undefined {
     if (!this.hasSent) return undefined;
     const replies: Promise<boolean>[] = [];

@@ -7,8 +7,9 @@ import { type Deferred, deferred } from "../waiting.js";
 import { type Job, WorkQueue } from "./work-queue.js";
 
 /**
- * Handlers that never wait for I/O would otherwise starve renewals, acknowledgements and withdrawals. In a longer slice
- * they would use up most of the prefetch before the broker heard of it, and the two would take turns to be idle.
+ * Jobs start for this long, and then the event loop gets a turn. Handlers that never wait for I/O would otherwise starve
+ * renewals, acknowledgements and withdrawals. With a longer slice, they would use up most of the prefetch before the
+ * broker heard of it, and consumer and broker would wait for each other in turn.
  */
 const SLICE_MS = 1;
 const REVIEW_MS = { min: 5, max: 1000 };
@@ -133,7 +134,7 @@ export class Scheduler {
     else if (this.jobs.length === 0) this.drained.resolve();
   }
 
-  /** Emitted messages have been acknowledged, or with a negative size, answered. */
+  /** Counts the bytes of emitted messages that wait for the broker's answer. They are negative when it has come. */
   countEmitted(bytes: number): void {
     if (bytes < 0 && this.emittedBytes >= EMITTED_BYTES_MAX) this.wake();
     this.emittedBytes += bytes;

@@ -180,7 +180,7 @@ export class WorkQueue {
     this.fences.raise(run, index, key, followers);
   }
 
-  /** Its stream has ended. */
+  /** The member's stream has ended. */
   forget(member: ShardMember): void {
     this.fences.forget(member);
   }
@@ -205,7 +205,7 @@ export class WorkQueue {
     return [this.arrived, ...this.urgent.map(({ arrived }) => arrived)];
   }
 
-  /** Returns whether the job may take more. If not, it has something. */
+  /** Returns whether the job may take more. If not, the job is not empty. */
   private takeUrgent(job: Job): boolean {
     const { fairShare } = this;
     if (fairShare.owed > 0 && this.takeOldest(job)) {
@@ -245,7 +245,7 @@ export class WorkQueue {
     return true;
   }
 
-  /** Returns whether it has left nothing there. */
+  /** Returns whether `arrived` is empty afterwards. */
   private takeArrived(job: Job, arrived: Fifo<Span>): boolean {
     while (!job.isFull) {
       const span = firstWaiting(arrived);

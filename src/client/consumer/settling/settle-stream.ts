@@ -110,7 +110,7 @@ export class SharedSettleStream {
     return stream;
   }
 
-  /** Its unanswered settlements are given up. */
+  /** Gives up the sender's unanswered settlements. */
   leave(sender: SettlementSender): void {
     this.senders.delete(sender);
     for (const pending of this.pending.values()) {
@@ -197,7 +197,7 @@ export class SharedSettleStream {
     return { stream, sentBytes: 0, hasAnswered: false, ticker: setInterval((): void => this.tick(), TICK_MS).unref() };
   }
 
-  /** From here on, the stream's end means nothing. */
+  /** Forgets the current stream, so that its end is ignored. */
   private detach(): ClientStream | undefined {
     const { call } = this;
     this.call = undefined;
@@ -226,7 +226,10 @@ export class SharedSettleStream {
     if (this.pending.size === 0 && this.call && this.call.sentBytes >= STREAM_BYTES) this.detach()?.end();
   }
 
-  /** A stream that had worked may have met a proxy's limit or an old credential. The next one shows what is wrong. */
+  /**
+   * An error on a stream that had worked is never final: it may be a proxy's limit or an expired credential. If the error
+   * lasts, the next stream meets it too.
+   */
   private fail(error: GantryError, hasAnswered: boolean): void {
     const isUnknownCall = error.code === "ADDRESS_UNUSABLE";
     if (isUnknownCall) this.unaryUntilMs = performance.now() + UNARY_MS;

@@ -84,7 +84,7 @@ class Round {
   readonly done: Deferred<void> = deferred();
   ackedCount: number = 0;
   ackedBytes: number = 0;
-  /** It waits for no more. */
+  /** The round waits for no more settlements. */
   isDue: boolean = false;
   linger: NodeJS.Timeout | undefined = undefined;
 
@@ -94,7 +94,7 @@ class Round {
 export interface SettlerListener extends SettlementSender {
   /** A handler's result came too late, or what it emitted was refused. */
   stale(run: LeasedRun, index: number, error: GantryError): void;
-  /** Emitted messages wait for the broker, or with a negative size, wait no longer. */
+  /** Counts the bytes of emitted messages that wait for the broker's answer. They are negative when it has come. */
   countEmitted(bytes: number): void;
 }
 
@@ -163,7 +163,7 @@ export class Settler implements LeaseSettler, SettlementSender {
     return this.next ? this.hurry(this.next).done.promise : this.lastDone;
   }
 
-  /** It does not queue behind a round and its wait for the disk. */
+  /** An extension goes out at once, and does not wait behind the rounds. */
   async extend(spans: readonly Span[]): Promise<Span[]> {
     const { staleIn } = await this.submit(partsOf(spans, (ranges) => ({ case: "extend", value: { ranges } })));
     return staleIn ? spans.flatMap(staleIn) : [];

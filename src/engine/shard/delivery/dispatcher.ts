@@ -120,7 +120,7 @@ export class Dispatcher {
     background.run(() => journal.committed().then(() => member.sink.drained?.()));
   }
 
-  /** The reader follows the growth of the queues that the core knows, but only where their scans are. */
+  /** The reader brings new messages to the scans by itself. The core must hear only of new queues and urgent messages. */
   grew(queue: number): void {
     const { view, topic } = this;
     if (!view.hasQueue(queue) || (topic.hasPriorities && view.hasUrgentAhead(queue)))
@@ -203,7 +203,7 @@ export class Dispatcher {
     if (dueMs < Infinity) alarm.within(Math.max(dueMs - now.monotonicMs, EXPIRY_INTERVAL_MS));
     if (!this.softState.damage.isEmpty && this.softState.damage.list().length > 0)
       this.damageAlarm.within(DAMAGE_INTERVAL_MS);
-    // With no room, the settlement that makes some brings the next turn.
+    // If the core has no room for retries, no alarm is needed: the settlement that makes room starts a turn.
     alarm.atWallTime(retries.nextDueMs(!this.isLoadingPage));
   }
 

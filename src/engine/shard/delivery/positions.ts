@@ -1,3 +1,4 @@
+/** Turns a position (an edge, a time or offsets) into an offset for each queue, and explains offsets that are missing. */
 import { Edge, type Position } from "../../../../gen/gantry/v1/message_pb.js";
 import { JumpCause } from "../../../../gen/gantry/v1/topic_pb.js";
 import { JUMP_CAUSES, type Stretch } from "../../state/jumps.js";

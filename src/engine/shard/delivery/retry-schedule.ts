@@ -29,7 +29,7 @@ interface Timetable {
 export class RetrySchedule {
   /** Highest priority first, so that an urgent retry never waits behind others that are due. Mostly there is one. */
   private readonly timetables: Timetable[] = [];
-  /** One that blocks a sequence is added several times in a row, and would take as many entries. */
+  /** A failure that blocks a sequence is added several times in a row. Only the first time makes an entry. */
   private lastAdded: Failure | undefined;
 
   constructor(
@@ -82,7 +82,10 @@ export class RetrySchedule {
     return due;
   }
 
-  /** A page that is due before every failure of its priority in memory. So pages are loaded no faster than they are worked off. */
+  /**
+   * A page that is due before every failure of its priority in memory. That rule loads pages no faster than their
+   * failures are retried.
+   */
   takeDuePage(wallMs: number): PagePlace | undefined {
     for (const { priority, failures, pages } of this.timetables) {
       const page = this.roomFor(priority) > 0 && pages.nextDueMs < failures.nextDueMs && pages.takeDue(wallMs);

@@ -2,8 +2,8 @@
  * Gets a subscription's suspect lock from the topic's other shards, and answers them when they ask for it. What the lock
  * is for is told in dispatch/suspect-lock.ts.
  *
- * No shard keeps the lock for the others. One has it while all the others have promised to hand out no suspect, and have
- * none leased. A promise runs out by itself, so a shard that dies with the lock holds nobody up for long.
+ * There is no central lock keeper. A shard has the lock while all the others have promised to hand out no suspect,
+ * and have none leased. A promise runs out by itself, so a shard that dies with the lock holds nobody up for long.
  */
 import { create } from "@bufbuild/protobuf";
 import {
@@ -44,7 +44,7 @@ export class SuspectLocking {
     private readonly topic: TopicState,
     private readonly subscription: Subscription,
     private readonly lock: SuspectLock,
-    /** It comes and goes with the subscription's members. */
+    /** Undefined while the subscription has no members. */
     private readonly dispatcher: () => { view: DispatchView; wake(): void } | undefined,
   ) {}
 
@@ -82,7 +82,7 @@ export class SuspectLocking {
     this.state = isNeeded ? "asking" : "releasing";
     // A suspect that still waits says so again in the next round.
     lock.isWanted = false;
-    if (!isNeeded) return this.release(() => this.rest());
+    if (!isNeeded) return this.release(() => this.becomeIdle());
     this.whenDone(this.requestPromises(inUse), (outcome) => {
       if (outcome === "held") lock.hold(clock.monotonicMs(), askedAtMs + HOLD_MS);
       else lock.drop();
@@ -96,7 +96,7 @@ export class SuspectLocking {
     });
   }
 
-  private rest(): void {
+  private becomeIdle(): void {
     this.state = "idle";
     if (this.lock.isWanted) this.ask();
   }

@@ -47,7 +47,7 @@ export class TopicRead implements RunConsumer {
   private isAwaited: boolean = false;
   private readonly sinceMs: number;
   private readonly untilMs: number;
-  /** It follows until a time that has not come yet, so its last offsets are not known. */
+  /** The read follows until a time that has not come yet, so its last offsets are not known. */
   private awaitsTime: boolean = false;
   private noticesDue: boolean = true;
   private error: unknown;

@@ -18,7 +18,7 @@ import { Turns } from "../turns.js";
 import { readFailedMessages } from "./failed-messages.js";
 
 const BATCH_MESSAGES = 512;
-/** Reads from memory never wait for I/O, so other work gets its turn while this many records are committed. */
+/** After this many records it waits for their commit. Reads from memory never wait, so other work would get no turn. */
 const RECORDS_PER_COMMIT = 2048;
 /** A group's first dead letter is logged at once. Further ones are logged as one line for this much time. */
 const SUMMARY_INTERVAL_MS = 10_000;

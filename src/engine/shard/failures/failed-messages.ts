@@ -1,3 +1,4 @@
+/** Reads back what failures refer to: their messages, and the pages that they were spilled to. */
 import type { Failure, FailurePage } from "../../../../gen/gantry/store/v1/records_pb.js";
 import { decodeEvent, heldMessage } from "../../state/records/records.js";
 import type { StoredMessage } from "../../state/records/run.js";

@@ -88,7 +88,7 @@ export class FailureSpill {
     });
   }
 
-  /** While `work` runs, only it moves the queue's failures between memory and the log. So it can visit each once. */
+  /** While `work` runs, nothing else moves the queue's failures between memory and the log. So `work` meets each once. */
   async exclusively(subscription: Subscription, queue: number, work: () => Promise<void>): Promise<void> {
     const locks = this.locks.get(subscription) ?? new Map<number, { turns: Turns; users: number }>();
     const lock = locks.get(queue) ?? { turns: new Turns(), users: 0 };

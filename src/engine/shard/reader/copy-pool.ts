@@ -13,7 +13,7 @@ export class CopyAccount {
     readonly overdrawn: () => void,
   ) {}
 
-  /** How much it may hold. Among very many groups the smallest shares add up to more than there is. */
+  /** How much the account may hold. With very many groups, the minimum shares add up to more than the pool has. */
   get allowedBytes(): number {
     const { shareBytes, bytes, bytesMax } = this.pool;
     return Math.max(0, Math.min(shareBytes, this.bytes + bytesMax - bytes));

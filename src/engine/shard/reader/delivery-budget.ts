@@ -2,7 +2,8 @@
  * The memory that all of a broker's shards may use for messages on their way to consumers.
  *
  * What it keeps true:
- * - Cached runs, held runs, the groups' own copies and reads under way stay within `bytesMax`. A read starts only when its bytes fit.
+ * - Cached runs, held runs, the groups' own copies and reads under way stay within `bytesMax`. A read starts only when
+ *   its bytes fit.
  * - Nothing is read or sent while the responses that wait for clients are at their own limit.
  * - No consumer keeps others waiting for long: runs that it does not take are dropped, and runs that it holds are
  *   reclaimed. It is not cut off, and reads them again when it moves on.
@@ -20,7 +21,7 @@ const COPIES_SHARE = 3 / 8;
 const SHARE_BYTES = { min: 64 * 1024, max: 4 * MIB };
 /** Blocks that every consumer has had are kept up to this size, for those who come back to a message. */
 const SPENT_BYTES_MAX = 2 * MIB;
-/** The same for blocks that were read for retries. An outage's worth of them would stay until they filled the budget. */
+/** The same for blocks that were read for retries. Without a limit, an outage's retries would fill the whole budget. */
 const REREAD_BYTES_MAX = 8 * MIB;
 /** Runs that were read ahead are safe from eviction until their block has not been used for this long. */
 const PROTECTED_MS = 500;
@@ -189,7 +190,7 @@ export class DeliveryBudget {
     if (block.pins === 0) this.free(block);
   }
 
-  /** What the copies leave. A group that has gone over its share drops them at the end of its turn. */
+  /** The room that the groups' copies leave for runs. A group above its share drops its copies at the end of its turn. */
   private get runBytesMax(): number {
     return this.bytesMax - Math.min(this.copies.bytes, this.copies.bytesMax);
   }
@@ -265,7 +266,7 @@ export class DeliveryBudget {
     });
   }
 
-  /** Frees a quarter of the budget, from the consumers that have been still for longest. */
+  /** Frees a quarter of the budget, from the consumers that have been inactive for longest. */
   private reclaim(): void {
     const goalBytes = Math.max(0, this.runBytesMax * 0.75 - this.waitingReads.at(0)!.bytes);
     for (const holder of [...this.holders].sort((a, b) => a.activeAtMs - b.activeAtMs)) {

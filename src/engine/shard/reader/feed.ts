@@ -111,7 +111,7 @@ export class Feed implements RunFeed, Taker, TurnTaker, Holder {
   }
 
   takeAtOnce(ticket: Ticket, run: CachedRun): boolean {
-    // A step that it had room for at first is taken whole, since the cache would cost each of its runs much more.
+    // A feed that had room for a step's first run takes the whole step. Going through the cache costs much more per run.
     if (!ticket.mayStayOpen || !(this.hasRoom || this.held.has(run.block))) return false;
     this.hold(run, true);
     ticket.from = runEnd(run);
@@ -170,7 +170,7 @@ export class Feed implements RunFeed, Taker, TurnTaker, Holder {
     const { request, queue, from, gapEnd } = ticket;
     const { until = Infinity } = request;
     const runs = gapEnd > from ? [] : queue.runsFrom(from, until, Math.min(SUPPLY_BYTES, this.host.budget.shareBytes));
-    // It was evicted while it waited for this turn.
+    // The run was evicted while the ticket waited for this turn.
     if (!runs) return void this.host.fetch(ticket);
     for (const run of runs) this.hold(run, !ticket.isReread);
     const next = Math.min(runs.length > 0 ? runEnd(runs[runs.length - 1]!) : gapEnd, until);

@@ -12,8 +12,8 @@ const READS_AT_ONCE = 16;
 /** The size of one queue's read. */
 const READ_BYTES = { min: 8 * KIB, max: 256 * KIB };
 /**
- * A queue's first reads are short. Each run may cost a read of the disk, and by the time that they are used up, enough
- * other consumers may have come to make a scan worth while.
+ * A queue's first reads are short, because each run may cost a read of the disk. By the time those runs are consumed,
+ * enough other consumers may have joined to make a scan worthwhile.
  */
 const READ_RUNS = { first: 8, max: 128 };
 
@@ -28,8 +28,8 @@ export class IndexReads {
   /** The feeds that may have tickets to look up, in the order of their turns. */
   private readonly missing: Set<Taker> = new Set();
   /**
-   * The queues that are being looked up or read. Other tickets of such a queue wait, as they may want the same runs. So
-   * does a ticket that a scan has moved on meanwhile, which is therefore never `reading` for two reads at once.
+   * The queues that are being looked up or read. Other tickets of such a queue wait, because they may want the same
+   * runs. A ticket that a scan has served meanwhile waits too, so no ticket is `reading` for two reads at once.
    */
   private readonly busyQueues: Set<OpenQueue> = new Set();
   private isLookingUp: boolean = false;
@@ -87,7 +87,7 @@ export class IndexReads {
     const positionOf = ({ entries }: Located): number => entries[0]?.position ?? Number.MAX_SAFE_INTEGER;
     const missed = {
       count: tickets.length,
-      tickets: (): Ticket[] => [...this.missing].flatMap((feed) => feed.missed.scanTickets()),
+      tickets: (): Ticket[] => [...this.missing].flatMap((feed) => feed.missed.withoutRereads()),
     };
     for (const feed of this.missing) missed.count += feed.missed.size;
     for (const located of found.sort((a, b) => positionOf(a) - positionOf(b))) {

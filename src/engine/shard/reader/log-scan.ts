@@ -2,11 +2,12 @@
  * One pass along the log, for all the queues of all the topics that want that stretch. With many queues a run is often
  * one message, and reading queue by queue would cost a search of the Index and a read for each.
  *
- * A scan is only a shortcut. It never decides that a run is missing: a request that it fails is looked up instead.
+ * A scan is only a shortcut, and never decides that a run is missing. A request that it cannot serve is looked up in
+ * the Index instead.
  */
 import type { Prefetched } from "../../log/log-store.js";
 import type { RunPlace } from "../../state/records/run.js";
-import { type Chain, type OpenQueue, Riders, type Taker, type Ticket } from "./open-topic.js";
+import { type Chain, type OpenQueue, ScanTickets, type Taker, type Ticket } from "./open-topic.js";
 import type { Block } from "./run-cache.js";
 
 const KIB = 1024;
@@ -45,13 +46,13 @@ export class LogScan {
   prefetched: Prefetched | undefined;
   /** Its last step brought some run. */
   isUseful: boolean = false;
-  /** It has earned what it cost to try it. */
+  /** The scan has saved more than it cost, or follows new messages. */
   hasPaid: boolean = false;
-  private readonly riders: Riders = new Riders();
+  private readonly tickets: ScanTickets = new ScanTickets();
   /** The feeds that have waited for it. */
   private readonly feeds: Set<Taker> = new Set();
   private readonly chains: Map<OpenQueue, Chain> = new Map();
-  /** Tickets whose queues had a later run in this step. Those that the step does not serve were passed earlier. */
+  /** Tickets whose queues had a later run in this step. If the step does not serve one, its run lies behind the scan. */
   private readonly overtaken: Map<Ticket, number> = new Map();
   private batch: Batch = newBatch();
   private sweptAt: number;
@@ -70,12 +71,12 @@ export class LogScan {
   }
 
   get isAwaited(): boolean {
-    return this.riders.waitingCount > 0;
+    return this.tickets.waitingCount > 0;
   }
 
   /** How much work it is for another scan to absorb it. */
   get weight(): number {
-    return this.chains.size + this.riders.members.size;
+    return this.chains.size + this.tickets.members.size;
   }
 
   /** The fastest consumer sets the pace. The others follow in the cache, or fall behind and get a scan of their own. */
@@ -95,7 +96,7 @@ export class LogScan {
   }
 
   add(ticket: Ticket, deadline: number): void {
-    ticket.ride(this.riders, deadline);
+    ticket.waitForScan(this.tickets, deadline);
     this.deadlineMin = Math.min(this.deadlineMin, deadline);
     this.feeds.add(ticket.feed);
   }
@@ -112,7 +113,7 @@ export class LogScan {
       if (ticket.isReread) continue;
       if (ticket.from >= end) takers--;
       else if (ticket.from >= firstOffset) isAwaited = true;
-      else if (ticket.waitsAmong(this.riders)) this.overtaken.set(ticket, ticket.from);
+      else if (ticket.waitsAmong(this.tickets)) this.overtaken.set(ticket, ticket.from);
     }
     if (!isAwaited && !(continues && takers > 0 && mayReadAhead && chain.overruns === queue.overruns)) {
       // A run below the chain is an old one that the cleaner has carried forward.
@@ -142,7 +143,7 @@ export class LogScan {
 
   /** For a ticket whose run has not been located. The more queues share the log, the further apart their runs lie. */
   deadline(): number {
-    const patienceBytes = Math.max(PATIENCE_BYTES_MIN, this.riders.members.size * RUN_WORTH_BYTES);
+    const patienceBytes = Math.max(PATIENCE_BYTES_MIN, this.tickets.members.size * RUN_WORTH_BYTES);
     return Math.min(this.position + patienceBytes, this.log.committedPosition);
   }
 
@@ -153,7 +154,7 @@ export class LogScan {
     this.batch.feeds.add(ticket.feed);
   }
 
-  /** Nobody can take a batch's runs yet, so its blocks must not look unused however long the gathering takes. */
+  /** Marks the batch's blocks as used. Nobody can take their runs yet, and the budget evicts blocks that look unused. */
   protect(block: Block): void {
     const { tickets, blocks } = this.batch;
     if (tickets.length === 0) return;
@@ -184,7 +185,7 @@ export class LogScan {
     this.position = position;
     this.stepNumber++;
     for (const [ticket, from] of this.overtaken)
-      if (ticket.waitsAmong(this.riders) && ticket.from === from) this.failed(ticket);
+      if (ticket.waitsAmong(this.tickets) && ticket.from === from) this.failed(ticket);
     this.overtaken.clear();
     const isSweepDue = position >= committedPosition || position >= this.sweptAt + SWEEP_BYTES;
     if (isSweepDue && this.isAwaited && position >= this.deadlineMin) this.sweep();
@@ -198,7 +199,7 @@ export class LogScan {
       chain.step = -1;
       this.chains.set(queue, (queue.chain = chain));
     }
-    for (const ticket of other.riders.members) if (ticket.state === "scanning") this.add(ticket, ticket.deadline);
+    for (const ticket of other.tickets.members) if (ticket.state === "scanning") this.add(ticket, ticket.deadline);
     this.creditBytes = Math.max(this.creditBytes, other.creditBytes);
     this.stepBytes = Math.max(this.stepBytes, other.stepBytes);
     this.isUseful ||= other.isUseful;
@@ -212,13 +213,13 @@ export class LogScan {
 
   end(): void {
     this.handOver();
-    for (const ticket of this.riders.members) if (ticket.state === "scanning") this.failed(ticket);
+    for (const ticket of this.tickets.members) if (ticket.state === "scanning") this.failed(ticket);
   }
 
   private sweep(): void {
     this.sweptAt = this.position;
     this.deadlineMin = Infinity;
-    for (const ticket of this.riders.members) {
+    for (const ticket of this.tickets.members) {
       if (ticket.state !== "scanning") continue;
       if (ticket.deadline <= this.position) this.failed(ticket);
       else this.deadlineMin = Math.min(this.deadlineMin, ticket.deadline);

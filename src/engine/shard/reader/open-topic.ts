@@ -1,8 +1,8 @@
 /**
  * The topics and queues that have consumers, and the requests that wait in them.
  *
- * With thousands of queues a run is often one message, and each of these objects is cold when its next run comes. So a
- * run touches as few of them as possible, and leaves nothing new behind that would outlive it.
+ * With thousands of queues a run is often one message, and a queue's objects have left the CPU's cache by the time its
+ * next run comes. So handling a run touches as few objects as possible, and creates none that outlives the run.
  */
 import { Fifo } from "../../../common/util/fifo.js";
 import { type Run, type TopicKey, topicKey } from "../../state/records/run.js";
@@ -11,21 +11,21 @@ import { type Block, CachedRun, QueueCache, RUN_OVERHEAD_BYTES } from "./run-cac
 import type { RunRequest } from "./run-feed.js";
 import type { Lane } from "./turn-queue.js";
 
-/** Each feed of a wide topic is handed a whole step at once, so there must be few of them. */
+/** Each feed of a wide topic is handed a scan's whole step at once, so a topic with many feeds is never wide. */
 const WIDE = { queuesMin: 256, feedsMax: 8 };
 
 /** What the rest of the reader sees of a feed. */
 export interface Taker {
   readonly topic: OpenTopic;
   readonly missed: TicketList;
-  /** More should be read for it: it has room, and has taken all that was there. */
+  /** The feed has room and has taken every run that was ready, so more should be read. */
   readonly isHungry: boolean;
   readonly requestCount: number;
   /** The ticket can be answered. */
   makeReady(ticket: Ticket): void;
   /** Answers with this run and leaves the request open, if the request allows that and the feed has room. */
   takeAtOnce(ticket: Ticket, run: CachedRun): boolean;
-  /** A read for it has failed. Throws if its consumer cannot take that. */
+  /** A read for the feed has failed. Throws the error if the feed's consumer has no `failed` method. */
   fail(error: unknown): void;
   close(): void;
 }
@@ -43,7 +43,10 @@ export class OpenTopic {
     this.key = topicKey(state.id);
   }
 
-  /** No batch that fits in memory has many runs of one queue, so its runs are handed on in the order of the log. */
+  /**
+   * The topic has so many queues that no batch in memory would have many runs of any one. Its runs are therefore handed
+   * to the feeds in the order of the log, and not queue by queue.
+   */
   get isWide(): boolean {
     return this.queueCount >= WIDE.queuesMin && this.feeds.size <= WIDE.feedsMax;
   }
@@ -65,7 +68,7 @@ export interface Chain {
   /** The last of the scan's steps that brought a run, and the first offset that it brought. */
   step: number;
   stepFrom: number;
-  /** The queue's count when the chain began. If it has risen, the queue's consumers are not keeping up. */
+  /** The queue's `overruns` at the chain's last run. If that has risen since, the consumers are not keeping up. */
   overruns: number;
 }
 
@@ -74,7 +77,7 @@ export class OpenQueue extends QueueCache {
   firstWaiting: Ticket | undefined;
   /** The chain that was used last, which saves its scan a search. */
   chain: Chain | undefined;
-  /** How often it has been read by itself. */
+  /** How often the queue has been read through the Index, without a scan. */
   readCount: number = 0;
   private knownNext: number = 0;
 
@@ -117,25 +120,25 @@ export class OpenQueue extends QueueCache {
  */
 type TicketState = "idle" | "missed" | "reading" | "scanning" | "ready" | "done";
 
-/** The tickets of one scan. One that has been served stays a member, since it mostly comes back for its next run. */
-export class Riders {
+/** The tickets of one scan. A ticket that has been served stays a member, since it usually waits for its next run. */
+export class ScanTickets {
   readonly members: Set<Ticket> = new Set();
   /** How many of them are `scanning`. */
   waitingCount: number = 0;
 }
 
-/** A request, for as long as it is open. */
+/** The reader's state for one open request. */
 export class Ticket {
   from: number;
   state: TicketState = "ready";
   readonly isReread: boolean;
   readonly mayStayOpen: boolean;
-  /** What may still be tried. A scan is only a shortcut, so each one that fails the ticket narrows this. */
+  /** Which scans the ticket may still wait for. Each scan that fails to bring its run narrows the choice. */
   shortcut: "any-scan" | "located-scan" | "none";
   nextWaiting: Ticket | undefined;
   private previousWaiting: Ticket | undefined;
-  private riders: Riders | undefined;
-  /** The scan has failed it if it gets to this position. */
+  private scanTickets: ScanTickets | undefined;
+  /** A position in the log. If the scan gets there without the ticket's run, the ticket is looked up instead. */
   deadline: number = 0;
   /** If above `from`: the offsets up to here are removed or damaged. */
   gapEnd: number = 0;
@@ -151,34 +154,33 @@ export class Ticket {
     this.shortcut = this.isReread ? "none" : "any-scan";
   }
 
-  waitsAmong(riders: Riders): boolean {
-    return this.state === "scanning" && this.riders === riders;
+  waitsAmong(scanTickets: ScanTickets): boolean {
+    return this.state === "scanning" && this.scanTickets === scanTickets;
   }
 
-  /** Waits for a scan. */
-  ride(riders: Riders, deadline: number): void {
+  waitForScan(scanTickets: ScanTickets, deadline: number): void {
     this.setState("scanning");
-    if (this.riders !== riders) {
-      this.riders?.members.delete(this);
-      this.riders = riders;
-      riders.members.add(this);
+    if (this.scanTickets !== scanTickets) {
+      this.scanTickets?.members.delete(this);
+      this.scanTickets = scanTickets;
+      scanTickets.members.add(this);
     }
-    riders.waitingCount++;
+    scanTickets.waitingCount++;
     this.deadline = deadline;
   }
 
   enter(state: Exclude<TicketState, "scanning">): void {
     this.setState(state);
     if (state === "ready") return;
-    this.riders?.members.delete(this);
-    this.riders = undefined;
+    this.scanTickets?.members.delete(this);
+    this.scanTickets = undefined;
   }
 
-  /** Keeps its queue's list and its scan's count right. */
+  /** Also updates the queue's list of waiting tickets, and the scan's count of them. */
   private setState(state: TicketState): void {
     const { queue, previousWaiting, nextWaiting } = this;
     const wasListed = this.state !== "ready" && this.state !== "done";
-    if (this.state === "scanning") this.riders!.waitingCount--;
+    if (this.state === "scanning") this.scanTickets!.waitingCount--;
     this.state = state;
     if (wasListed === (state !== "ready" && state !== "done")) return;
     if (wasListed) {
@@ -208,7 +210,7 @@ export class TicketList {
     (ticket.isReread ? this.rereads : this.scans).push(ticket);
   }
 
-  scanTickets(): Ticket[] {
+  withoutRereads(): Ticket[] {
     return this.scans.toArray();
   }
 

@@ -18,10 +18,10 @@ export class Block {
   /** Runs that their queues' caches list. */
   listedRuns: number = 0;
   isCached: boolean = true;
-  /** It was read for messages that a consumer had gone past, so it cannot be told when nobody wants it any more. */
+  /** The block was read for messages that a consumer had gone past. Nothing says when such a block is no longer needed. */
   isReread: boolean = false;
 
-  /** `usedAtMs` is when it was read, or a run of it was last handed out. */
+  /** `usedAtMs` is when the block was read, or when one of its runs was last handed out. */
   constructor(public usedAtMs: number) {}
 }
 
@@ -95,7 +95,7 @@ export class QueueCache {
     return index < this.tail && this.runs[index]!.firstOffset < runEnd(run);
   }
 
-  /** It must overlap none that is here. */
+  /** The run must overlap no run in the cache. */
   add(run: CachedRun): void {
     const index = this.firstEndingAbove(run.firstOffset);
     if (index === this.tail) this.runs[index] = run;

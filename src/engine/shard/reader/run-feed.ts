@@ -11,7 +11,7 @@ export interface RunRequest {
   readonly from: number;
   /** Exclusive. Leave it out for a scan of the queue; give it to read a few messages again, such as a retry. */
   readonly until?: number;
-  /** For a scan: the consumer accepts answers that leave the request open. That spares thousands of queues a request for each run. */
+  /** For a scan: answers may leave the request open. With thousands of queues, that saves a new request for each run. */
   readonly mayStayOpen?: boolean;
 }
 
@@ -36,7 +36,10 @@ export interface RunConsumer {
    * set, and call `requestTurn` if work is left.
    */
   turn(supplies: readonly RunSupply[]): void;
-  /** Others wait for memory, and this consumer has released nothing for a while. It must release every run now, and cancel the requests that may stay open. */
+  /**
+   * Other consumers wait for memory, and this one has released nothing for a while. It must release every run now, and
+   * cancel the requests that may stay open.
+   */
   reclaim(): void;
   /** A read has failed, and the feed is closed. Without this method, such a failure stops the shard. */
   failed?(error: unknown): void;

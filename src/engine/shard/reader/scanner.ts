@@ -1,4 +1,7 @@
-/** A shard's scans along the log: which are started, which ticket waits for which, and which takes a step when. */
+/**
+ * Manages a shard's scans along the log. It decides when a scan starts and ends, which scan a ticket waits for, and when
+ * each scan reads its next stretch, called a step.
+ */
 import type { IndexEntry, Onward } from "../../log/log-store.js";
 import { isRunKind } from "../../state/records/records.js";
 import { isSparse, readRunOf, readRunPlace, RUN_HEADER_BYTES } from "../../state/records/run.js";
@@ -19,10 +22,10 @@ const CHASE_BYTES = 64 * MIB;
 const TAIL_BYTES = 4 * MIB;
 /** A new message's request shares a scan only if that is no further behind than this. */
 const TAIL_REACH_BYTES = 256 * KIB;
-/** A scan is tried only after this many reads for each one that did not pay. */
+/** Starting a scan uses up a try. A scan that proves useful earns it back, and so do this many reads through the Index. */
 const READS_PER_TRY = 32;
 const TRIES_MAX = 4;
-/** From this many missed tickets on, a new scan takes them all along unlocated. */
+/** With this many missed tickets, a new scan takes them all without looking them up in the Index. */
 const ADOPTED_MIN = 128;
 
 /** The tickets that wait to be looked up. */
@@ -62,7 +65,7 @@ export class Scanner {
     this.scans.clear();
   }
 
-  /** Whether some scan will meet the ticket's run as the next of its queue, and has taken the ticket along. */
+  /** Gives the ticket to a scan that has just brought the previous run of its queue. False if there is none. */
   takeNext(ticket: Ticket): boolean {
     if (ticket.shortcut === "none") return false;
     for (const scan of this.scans) {
@@ -86,13 +89,13 @@ export class Scanner {
     if (scan) this.context.wake();
   }
 
-  /** Whether a scan has taken along this ticket, whose runs the Index has at `entries`. */
+  /** Gives the ticket to a scan, if one is worth it. `entries` says where the Index has the ticket's runs. */
   takeLocated(ticket: Ticket, entries: readonly IndexEntry[], missed: Missed): boolean {
     const [first] = entries;
     if (!first || ticket.shortcut === "none" || first.byteLength > STEP_BYTES.max / 4) return false;
     if (first.position >= this.context.journal.committedPosition) return false;
     let scan = this.scanTowards(first.position, REACH_BYTES);
-    // A scan that few wait for would take long to get there, or give up on the way.
+    // A distant scan with few tickets would take long to reach the run, or would be given up on the way.
     if (scan && first.position - scan.position > Math.max(scan.creditBytes, missed.count * RUN_WORTH_BYTES))
       scan = undefined;
     if (!scan && this.tries >= 1 && isWorthScanning(entries, missed.count)) {
@@ -108,7 +111,7 @@ export class Scanner {
     return true;
   }
 
-  /** These runs were read without a scan, which earns a part of a try. */
+  /** Counts runs that were read through the Index. They earn a part of a try. */
   countRead(runCount: number): void {
     this.tries = Math.min(this.tries + Math.max(1, runCount / 8) / READS_PER_TRY, TRIES_MAX);
   }
@@ -160,7 +163,7 @@ export class Scanner {
     return nearest;
   }
 
-  /** One place is kept for new messages. */
+  /** The last of the `SCANS_MAX` places is kept for a scan of new messages. */
   private startScan(position: number, isTail: boolean): LogScan | undefined {
     const limit = isTail ? SCANS_MAX : SCANS_MAX - 1;
     for (const scan of this.scans)
@@ -186,7 +189,7 @@ export class Scanner {
     const isTail = committedPosition - scan.position <= TAIL_BYTES;
     if (!this.context.budget.findRoomAhead(this.context.wake) && !isTail) return scan.handOver();
     let end = Math.min(scan.position + scan.stepBytes, committedPosition);
-    // It stops where another scan stands, so that the two become one.
+    // The step ends where another scan stands, so that the two become one.
     for (const { position } of this.scans) if (position > scan.position) end = Math.min(end, position);
     scan.stepEnd = end;
     admitRead(this.context, end - scan.position, () => this.step(scan, end));
@@ -233,7 +236,7 @@ export class Scanner {
       scan.hasPaid = true;
       this.tries = Math.min(this.tries + 1, TRIES_MAX);
     }
-    // It is at damage, a removed segment or a record that is larger than any step.
+    // The scan is at damage, a removed segment or a record that is larger than any step.
     const isStuck = next === position && (scan.stepBytes === STEP_BYTES.max || end - position < scan.stepBytes);
     const isNearEnd = journal.committedPosition - next <= TAIL_BYTES && scan.hasPaid;
     if (isStuck || (scan.creditBytes <= 0 && !isNearEnd)) return this.endScan(scan);
@@ -244,7 +247,7 @@ export class Scanner {
     this.scans.add(scan);
   }
 
-  /** A few scans that are in full flow have their next step read while this one is worked on. */
+  /** How far the scan may prefetch its next step, or 0. Only a few scans may, and only once their steps have full size. */
   private prefetchLimit(scan: LogScan): number {
     let others = 0;
     for (const other of this.scans) if (other !== scan && other.prefetched) others++;

@@ -17,7 +17,7 @@ export interface TurnTaker {
   takeTurn(): void;
 }
 
-/** Those that share one place in the round. */
+/** The takers of one topic. They share one place in the round. */
 export type Lane = Fifo<TurnTaker>;
 
 export class TurnQueue {
@@ -48,7 +48,7 @@ export class TurnQueue {
     this.resume();
   }
 
-  /** Readers get every other turn. What they bring during a round then goes out in batches, however long the round is. */
+  /** Readers get every other turn. So reading goes on during a long round, and each consumer finds a batch in its turn. */
   addReader(reader: TurnTaker): void {
     if (reader.isQueued) return;
     reader.isQueued = true;

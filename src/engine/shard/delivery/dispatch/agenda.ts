@@ -17,7 +17,7 @@ export class Level<Backlog> {
   readonly boosts: Fifo<BoostedKey<Backlog>> = new Fifo();
 }
 
-/** Which of a subscription's queues have work, so that a round does not look at the others. And what they all hold. */
+/** Lists the queues of a subscription that have work, so that a round skips the others. It also sums up what they hold. */
 export class Agenda<Backlog> {
   /** In the order of their turns. */
   readonly scans: Fifo<Backlog> = new Fifo();

@@ -25,7 +25,7 @@ export const PATIENCE_MS = 250;
 /** The fewer messages a key has waiting, the more of the log a refill reads for each, and the longer it is waited for. */
 const PATIENCE_MS_MAX = 4000;
 
-/** Stands for each of a backlog's maps until its first entry. Most of 10,000 queues never have one. */
+/** One shared empty map stands in for each of a backlog's maps until that gets an entry. Most queues never need one. */
 const NONE: Map<never, never> = new Map<never, never>();
 
 function own<Key, Value>(map: Map<Key, Value>): Map<Key, Value> {
@@ -76,7 +76,7 @@ export class Backlog {
     if (!this.withheld.isEmpty) this.agenda.withheld.add(this);
   }
 
-  /** Takes up the sequences that stored progress says are held up. */
+  /** Rebuilds the sequences that stored progress says are held up. */
   restore(): void {
     const { parked, failures } = this.scan.progress;
     for (const { key, from, through } of parked.values())

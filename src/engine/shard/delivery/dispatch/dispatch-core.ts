@@ -44,7 +44,7 @@ export type Input =
       readonly spans: readonly LeaseSpan[];
       readonly settlement: Settlement;
     }
-  /** Leases what it can. No other input does. A group with a limit gets no more than the permit has left. */
+  /** Leases messages, which no other input does. A group with a limit gets no more than the permit has left. */
   | { readonly kind: "handOut"; readonly budgetBytes: number; readonly permit?: Permit | undefined }
   /** Ends the leases whose deadline has passed. */
   | { readonly kind: "expire" }
@@ -61,7 +61,7 @@ export type Input =
   | { readonly kind: "keysFinished" }
   /** The reader needs its runs back. */
   | { readonly kind: "reclaim" }
-  /** It holds more copies than it may. Their messages are read again when they are needed. */
+  /** The core holds more copies than it may. Their messages are read again when they are needed. */
   | { readonly kind: "dropCopies" }
   /** These queues have messages, or new urgent ones. */
   | { readonly kind: "queues"; readonly queues: readonly number[] }
@@ -99,7 +99,7 @@ export class DispatchCore {
     this.view = new DispatchView(this.roster, this.backlogs);
   }
 
-  /** How many due retries of this priority it would take now. */
+  /** How many due retries of this priority the core would take now. */
   retryRoom(priority: number): number {
     return Math.max(
       0,
@@ -132,7 +132,7 @@ export class DispatchCore {
   }
 
   private handOut(budgetBytes: number, permit: Permit | undefined): number {
-    // Paused queues may copy half as much again.
+    // Waiting messages get two thirds of the room for copies. The runs of paused queues get the rest.
     this.scope.budgetBytes = (budgetBytes * 2) / 3;
     const { settings } = this.scope.subscription.group;
     this.roster.usePermit(isLimited(settings) ? (permit ?? new Permit(settings)) : undefined);

@@ -40,7 +40,7 @@ export class Handout {
   private bytesLeft: number = 0;
   private timeoutMs: number = 0;
   private leaseMsMax: number = 0;
-  /** Neighbours with the very same terms share a lease. */
+  /** The last terms that were made. Neighbours share a lease only if their terms are the same object. */
   private specialTerms: LeaseTerms = FIRST_DELIVERY;
   /** Messages below this priority wait, because more urgent ones are ready or on their way. */
   private priorityMin: number = 0;
@@ -60,7 +60,7 @@ export class Handout {
     private readonly lookahead: Lookahead,
   ) {}
 
-  /** When the next round is due even if nothing happens. Now, if this one left work undone. */
+  /** Leases what it can. Returns when the next round is due if nothing happens, which is now if work is left. */
   round(): number {
     const { scope, roster, backlogs } = this;
     const { agenda } = backlogs;
@@ -91,7 +91,7 @@ export class Handout {
       if (level.readyCount === 0) continue;
       roster.setPriority(priority);
       this.serveLevel(priority);
-      // It may have used up what was fetched of this priority.
+      // Serving may have used up what was fetched of this priority.
       const awaited = this.startReads();
       this.priorityMin = level.readyCount > 0 ? priority : awaited;
     }
@@ -113,7 +113,10 @@ export class Handout {
     return Math.max(lookahead.awaitedPriority, rereads.awaitedPriority);
   }
 
-  /** Offers what is owed to each priority in turn. The window is full of urgent messages, so these count as urgent. */
+  /**
+   * Gives the overtaken priorities their fair share, each in its turn. The members' windows are full of urgent messages,
+   * so these messages get the extra room of the highest priority.
+   */
   private serveOvertaken(): void {
     const { owed } = this.fairShare;
     this.messagesLeft = owed;
@@ -127,7 +130,7 @@ export class Handout {
     this.messagesLeft = Infinity;
   }
 
-  /** Leases the ready messages of one priority. With the lowest go those that follow a lease, and new ones. */
+  /** Leases the ready messages of one priority. Priority 0 also covers messages behind a lease, and new messages. */
   private serveLevel(priority: number): void {
     const { ready } = this.backlogs.agenda.level(priority);
     if (this.mayLease(priority))
@@ -272,7 +275,7 @@ export class Handout {
       if (!loaded) return "empty";
       if (loaded === "damaged") return "paused";
       if (count >= TURN_MESSAGES || this.bytesLeft <= 0) return "turn";
-      // What ends the stall may happen in another queue.
+      // The stall may end through a change in another queue, which would not wake this one.
       if (stalled !== "" && isCaughtUp) return this.pauseBriefly(backlog);
       const end = Math.min(loaded.layout.end, scan.nextClosed(scan.next));
       count += end - scan.next;

@@ -32,7 +32,7 @@ const CLEARED_KEYS_MAX = 8192;
 
 export interface UrgentMessage {
   readonly stored: StoredMessage;
-  /** It has an order key, and no message between the read's `keysFrom` and it has that key. */
+  /** The message has an order key, and is the first with that key from the read's `keysFrom` on. */
   readonly isFirstOfKey: boolean;
 }
 
@@ -46,9 +46,9 @@ interface Lane {
   readonly backlog: Backlog;
   readonly priority: number;
   next: number;
-  /** It waits for its turn to read, or is reading. */
+  /** The lane waits for its turn to read, or is reading. */
   isBusy: boolean;
-  /** Its last read reached the end of the queue. So its next is for new messages, and nothing is held back for it. */
+  /** The last read reached the end of the queue. The next is for new messages, and lower priorities do not wait for it. */
   isFollowing: boolean;
 }
 
@@ -85,7 +85,7 @@ export class Lookahead {
   start(): void {
     if (this.scope.softState.retriesOnly) return;
     const { agenda } = this.backlogs;
-    for (const backlog of agenda.prioritized) this.survey(backlog);
+    for (const backlog of agenda.prioritized) this.lineUpLanes(backlog);
     agenda.prioritized.clear();
     for (let priority = LIMITS.priority; priority > 0; priority--) {
       const { readyCount, boosts } = agenda.level(priority);
@@ -151,7 +151,7 @@ export class Lookahead {
   }
 
   /** Lines up the queue's lanes that have messages to find. */
-  private survey(backlog: Backlog): void {
+  private lineUpLanes(backlog: Backlog): void {
     if (backlog.state === "closed") return;
     const lanes = this.lanes.get(backlog) ?? [];
     this.lanes.set(backlog, lanes);

@@ -16,7 +16,7 @@ import type { Scope } from "./scope.js";
 export class QueueScan {
   /** Every offset below this is passed, leased or waiting. */
   next: number = 0;
-  /** How far an earlier scan got. Until this one is there too, it may yet meet the first message of any sequence. */
+  /** How far an earlier scan got. Below this offset, the scan may still meet the first message of any sequence. */
   private readonly frontier: number;
   /** The offsets that the lookahead has taken. They too are passed, leased or waiting. */
   private ahead: PackedSet | undefined;
@@ -61,7 +61,7 @@ export class QueueScan {
     return this.next >= this.frontier || this.scope.softState.retriesOnly;
   }
 
-  /** The message is left to the scan, or to the lookahead. */
+  /** Neither the scan nor the lookahead has taken the message yet. */
   isOpen(offset: number): boolean {
     return offset >= this.next && this.nextOpen(offset) === offset;
   }
@@ -172,7 +172,7 @@ export class QueueScan {
     this.ownsRuns = this.run !== undefined;
   }
 
-  /** Passes offsets that no run has. Those that the queue did not jump over are damaged. False if it must wait there. */
+  /** Passes offsets that no run has. Those that the queue did not jump over are damaged. False if the scan must wait. */
   private skipTo(until: number): boolean {
     const { scope, queue } = this;
     for (const { start, end, jump } of stretchesOf(this.source.jumps, this.next, until)) {

@@ -62,7 +62,7 @@ export class Scope {
     return layout.expiryAt(offset) <= this.now.wallMs;
   }
 
-  /** Whether the group may go past damaged messages. The caller then counts them as missed. */
+  /** Whether the group may go past damaged messages. If so, the caller must count them as missed. */
   mayPass(damage: Damage): boolean {
     const verdict = this.softState.damage.meet(damage);
     if (verdict !== "held") this.output.emit({ kind: "damaged", damage, isHeld: verdict === "new" });
@@ -73,7 +73,7 @@ export class Scope {
     return this.softState.suspectLock.admits(this.topic, limit, this.now.monotonicMs);
   }
 
-  /** The keys that may not start in this queue yet, because they are unfinished in the one that they have moved from. */
+  /** The keys that may not start in this queue yet, because they are unfinished in the queue that they have moved from. */
   awaitedIn(queue: number): Awaited {
     return this.softState.moved.ofQueue(this.topic, queue);
   }

@@ -7,7 +7,7 @@ import type { LoadedRun } from "./run-layout.js";
 export class Waiting {
   /** Kept while there is room, and read again when it is needed. */
   copy: LoadedRun | undefined = undefined;
-  /** Its own, or that of a later message of its sequence if that is higher. It is fixed while the message is ready. */
+  /** The highest priority of this message and the later ones of its sequence. It is fixed while the message is ready. */
   priority: number = 0;
 
   constructor(
@@ -79,7 +79,7 @@ export class Sequence {
     return this.holder ? this.isRetrying : this.waiting.at(0)?.failure !== undefined;
   }
 
-  /** A message with this priority must not start before those that the holder has. Returns what its lease may have. */
+  /** The priority for the lease of the sequence's next message. It must not overtake those that the holder has. */
   capPriority(priority: number): number {
     if (priority === 0 || !this.holder) return priority;
     return Math.min(priority, this.holder.leases.get(this.leased.at(this.leased.size - 1)!).terms.priority);

@@ -51,7 +51,7 @@ export class Settlements {
     const given = new RangeSet();
     for (const { first, count } of [...spans].sort((a, b) => a.first - b.first)) given.add(first, first + count);
     const numbers = given.toPairs();
-    // Releasing one lease withdraws those behind it, which is all that their own release asked for.
+    // Releasing one lease withdraws those behind it. They must not count as stale, so look before releasing any.
     const ended = settlement.kind === "release" && applyTo(member, numbers, (_, from, until) => until - from);
     const stale = applyTo(member, numbers, this.actionFor(member, settlement));
     return (ended || stale)
@@ -203,7 +203,7 @@ export class Settlements {
     if (sequence) this.returnLeases(member, backlog, sequence, sequence.removeLeasesFrom(number).slice(1), "withdrawn");
     if (terms.failure) backlog.retrying.delete(offset);
     else backlog.recordSettled(offset, sequence, terms);
-    // A message that its member failed in good order did not crash it.
+    // The member lived to fail or defer this message, so the message is no longer a suspect.
     if (terms.suspectLimit > 0 && (!("error" in attempt && attempt.isCrash) || isExhausted))
       backlog.clearSuspects(offset, offset + 1);
     output.change(queue).setFailure(failure);

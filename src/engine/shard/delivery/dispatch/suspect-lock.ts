@@ -2,9 +2,9 @@
  * One shard's view of a subscription's suspect lock.
  *
  * A shard sees only its own leases. A member that is lost with one suspect here may have crashed on a suspect of another
- * shard. So a suspect is charged only if this shard has had the lock for as long as the member held it: no other shard
- * had a suspect leased in that time. A suspect that must go out alone waits for the lock. The others need none, and wait
- * only while another shard has it or asks for it.
+ * shard. So a suspect is charged an attempt only if this shard had the lock during the suspect's whole lease, which means
+ * that no other shard had a suspect leased. A suspect that must go out alone waits for the lock. Other suspects do not
+ * need the lock, and wait only while another shard has it or asks for it.
  */
 import type { TopicState } from "../../../state/topics.js";
 
@@ -18,7 +18,7 @@ export class SuspectLock {
   private heldSinceMs: number = Infinity;
   private heldUntilMs: number = -Infinity;
 
-  /** Whether a suspect with this limit may go out. Ask only with one at hand, since that asks for the lock. */
+  /** Whether a suspect with this limit may go out. Call this only for a real suspect, since it may ask for the lock. */
   admits(topic: TopicState, limit: number, nowMs: number): boolean {
     if (!spansShards(topic)) return true;
     this.isWanted ||= limit === 1;

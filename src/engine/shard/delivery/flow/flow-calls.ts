@@ -10,10 +10,10 @@ export type FlowDeps = Needs<"state" | "journal" | "clock" | "background" | "log
   readonly findShard: FindShard;
 };
 
-/** While messages wait, each end calls the other this often, because it may have a new leader that knows nothing. */
+/** While messages wait, gate and limiter call each other this often. Either may have a new leader that knows nothing. */
 export const REMIND_MS = 250;
 
-/** An epoch has one process, but that may lead it more than once. So the serials are the process's. */
+/** One process may open a shard several times in one epoch. Serials must keep rising, so the whole process shares them. */
 let lastSerial = 0;
 
 export function nextStamp({ state }: FlowDeps): Stamp {

@@ -35,7 +35,7 @@ export interface Spender {
 
 interface Grant {
   readonly permit: Permit;
-  /** The group's. */
+  /** The version of the group that the permit was made for. */
   readonly version: number;
   /** Each has the permit for one turn. The first has it now. */
   readonly spenders: Spender[];
@@ -100,7 +100,7 @@ export class Gate {
   }
 
   spend({ stamp, count, elsewhere, version }: GrantPermitRequest): Promise<{ used: number; usage: Usage }> {
-    // It comes from a limiter that has been replaced, or that has given up on this call.
+    // The permit comes from a limiter that has been replaced, or that has given up on this call.
     if (!isNewer(stamp!, this.limiterStamp)) return Promise.resolve({ used: 0, usage: this.usage() });
     this.limiterStamp = stamp;
     this.grant?.end();
@@ -141,12 +141,12 @@ export class Gate {
         if (member.leases.size > 0 || member.awaitsPermit) usage.members.push(member.describeLoad());
       }
     }
-    // Leases end with their leader, and their handlers do not.
+    // Leases end with their leader, but the handlers go on. So the true number is unknown around a failover.
     if (journal.stopped || clock.monotonicMs() < this.unsureUntilMs) usage.inFlight = Infinity;
     return usage;
   }
 
-  /** False if that is nothing new. */
+  /** Remembers what the limiter is being told. False if it was told the same before. */
   private noteTold({ inFlight, members }: Usage): boolean {
     const { told } = this;
     const waiting = members.filter(({ room }) => room > 0).length;

@@ -41,7 +41,7 @@ const URGENT_CALL_MS = 50;
 /** What the limiter knows of one shard. */
 class Account {
   usage: Usage = create(UsageSchema);
-  /** The version of the group in the last call that it answered. Under another, it may have leased without permits. */
+  /** The group's version in the last call that the shard answered. Under another, it may have leased without permits. */
   version: number = 0;
   /** The permit in the call that is under way. */
   granted: number | undefined;
@@ -148,7 +148,7 @@ export class Limiter {
         priorityMin = Math.max(priorityMin, account.priority);
     }
     if (!isAnyLeftWaiting) return;
-    // What holds it up may be gone with a leader that can no longer say so.
+    // The leases that use up the limit may have ended with a crashed leader, which cannot report that. So ask again.
     const { settings, definition } = this.open.group;
     for (const account of this.accounts.values()) {
       const holds = settings.maxInFlight
@@ -178,7 +178,7 @@ export class Limiter {
     return true;
   }
 
-  /** Beside a shard with more urgent messages, it gets no more at once than it is owed. */
+  /** While another shard has more urgent messages, this shard's permit is no larger than the fair share that is owed. */
   private shareOf({ priority }: Account): number {
     const isOvertaken = [...this.accounts.values()].some((other) => other.priority > priority);
     return (isOvertaken && this.fairShare.owed) || Infinity;

@@ -13,7 +13,7 @@ export class LeaseHistory {
   private end: number = 0;
   /** Numbers that ended in another way, or that it has forgotten. Leases count from 1. */
   private readonly unacknowledged: RangeSet = new RangeSet();
-  /** At least as many as there are. */
+  /** An upper bound on the number of ranges in `unacknowledged`. */
   rangeCount: number = 1;
 
   constructor() {

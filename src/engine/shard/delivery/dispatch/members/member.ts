@@ -46,7 +46,7 @@ export class Member {
   readonly leases: LeaseTable = new LeaseTable();
   state: "joining" | "active" | "leaving" = "joining";
   readonly history: LeaseHistory = new LeaseHistory();
-  /** It is leaving, and wants its pull to end once it holds nothing. */
+  /** The member is leaving, and wants its pull to end once it holds nothing. */
   isDraining: boolean = false;
   /** How many of its messages are behind another that it holds, in one sequence. 0 while keys are not tracked. */
   followers: number = 0;
@@ -82,18 +82,18 @@ export class Member {
   private settledBefore: number = 0;
   /** Each settlement counts as one, and fades over `LIMITED_PACE_MS`. */
   private settledLately: number = 0;
-  /** It has been asked to release its prefetched messages, and has finished no message since. */
+  /** The member has been asked to release its prefetched messages, and has finished no message since. */
   private isStuck: boolean = false;
 
   constructor(
     readonly handle: string,
     readonly options: JoinOptions,
-    /** The core only asks it for its room. */
+    /** The core only reads the sink's room. The driver makes all other calls. */
     readonly sink: PullSink,
     readonly joinedAtMs: number,
   ) {}
 
-  /** How many of its messages it could work on side by side. */
+  /** How many of the member's messages wait for no other, so that it could work on them side by side. */
   get heads(): number {
     return this.leases.size - this.followers;
   }
@@ -159,7 +159,7 @@ export class Member {
     return Math.min(this.wantedHeads, this.roomMessages, this.permittedHeads);
   }
 
-  /** Whether it can take such a message. Ask only with a message at hand, since a refusal asks the sink for room. */
+  /** Whether the member can take one more head. Call this only for a real message, since a refusal asks for credit. */
   takesHead(): boolean {
     return this.wantedHeads > 0 && this.hasRoom(0) && this.isPermitted(this.permittedHeads);
   }
@@ -170,7 +170,7 @@ export class Member {
     const reserve = Math.min(Math.max(0, concurrency - this.heads), this.followers);
     if (!keepsSequence || this.roomInWindow <= 0) return false;
     if (!this.permit) return this.hasRoom(reserve);
-    // It only waits, however many handlers are free.
+    // A follower has to wait however many handlers are free, so it counts against the prefetch alone.
     const isWanted = concurrency === 0 || this.followers < this.prefetch;
     return isWanted && this.hasRoom(reserve) && this.isPermitted(this.permit.left);
   }
@@ -181,7 +181,7 @@ export class Member {
     return this.suspectCount < limit;
   }
 
-  /** It holds a suspect that may share it with no other. */
+  /** The member holds a suspect that must be its only one. */
   get holdsLoneSuspect(): boolean {
     return this.suspectsByLimit.has(1);
   }
@@ -191,7 +191,7 @@ export class Member {
     return this.nextNumber;
   }
 
-  /** Leases the messages from `start` on: at least one, and up to `until` if its bytes allow. They expire together. Returns the end. */
+  /** Leases the messages from `start` on: at least one, and up to `until` if there is room. Returns the end. */
   lease(loaded: LoadedRun, start: number, until: number, terms: LeaseTerms, now: Now, timeoutMs: number): number {
     const nowMs = now.monotonicMs;
     const { run, layout } = loaded;

@@ -32,8 +32,9 @@ export class Permit {
   }
 
   /**
-   * A member gets ahead only as far as it has shown a need to: what it has lately settled, and enough for its next batch
-   * to be twice the last. Under a cap, that would take places from free handlers, so it gets only twice its usual pace.
+   * A member's prefetch is as large as the member has shown a need for: what it has lately settled, and enough for its
+   * next batch to be twice the last. Under a cap, prefetched messages take places from other members' free handlers, so
+   * the prefetch is only twice `paced`.
    */
   prefetchFor(paced: number, settledLately: number, minPrefetch: number, batchSize: number): number {
     const needed = this.isCapped ? 2 * paced : settledLately;
