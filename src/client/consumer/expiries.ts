@@ -25,9 +25,9 @@ export class Expiries {
   private readonly readings: WeakMap<ShardMember, Reading> = new WeakMap();
   private compactAt: number = 0;
 
-  /** For a run that says when it was sent. */
+  /** For a run that says when it was sent. Such a run is one slice. */
   add(run: LeasedRun): void {
-    const { bytes, start, end, storedAtMs } = run.slice;
+    const { bytes, start, end, storedAtMs } = run.slices[0]!;
     const aheadMs = this.readClock(run);
     const each = deliveryOptionsIn(bytes, start, end).map((options) => expiryOf(options, storedAtMs) - aheadMs);
     const nextMs = each.reduce((a, b) => Math.min(a, b));
@@ -66,8 +66,8 @@ export class Expiries {
    * gives the best reading. With that reading, a message never expires here before it does at the broker, and a message
    * that waited in the socket is not taken to be fresh.
    */
-  private readClock({ member, slice, receivedMs }: LeasedRun): number {
-    const aheadMs = slice.sentAtMs! - receivedMs;
+  private readClock({ member, slices, receivedMs }: LeasedRun): number {
+    const aheadMs = slices[0]!.sentAtMs! - receivedMs;
     const best = this.readings.get(member);
     if (best && best.aheadMs > aheadMs && receivedMs - best.atMs < READING_MS) return best.aheadMs;
     this.readings.set(member, { aheadMs, atMs: receivedMs });

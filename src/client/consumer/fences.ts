@@ -38,13 +38,14 @@ export class Fences {
   }
 
   /** Call it once the settler has the failure or release. `followers` are later messages that had passed already. */
-  raise({ member, slice }: LeasedRun, index: number, key: SequenceKey, followers: Span[]): void {
+  raise(run: LeasedRun, index: number, key: SequenceKey, followers: Span[]): void {
+    const { member } = run;
     let fences = this.byMember.get(member);
     if (!fences) this.byMember.set(member, (fences = new Map()));
     const known = member.settler.flushed();
     const fence = fences.get(key) ?? { lease: Infinity, offset: Infinity, known, held: [], checking: false };
-    fence.lease = Math.min(fence.lease, slice.firstLease + index);
-    fence.offset = Math.min(fence.offset, slice.firstOffset + index);
+    fence.lease = Math.min(fence.lease, run.firstLease + index);
+    fence.offset = Math.min(fence.offset, run.offsetOf(index));
     fence.known = known;
     fences.delete(key);
     fences.set(key, fence);
@@ -60,10 +61,10 @@ export class Fences {
    * with the first. Only the broker can tell which, so it is asked.
    */
   holds(run: LeasedRun, index: number, key: SequenceKey): boolean {
-    const { member, slice } = run;
+    const { member } = run;
     const fence = this.byMember.get(member)?.get(key);
-    if (!fence || slice.firstLease + index < fence.lease) return false;
-    if (slice.firstOffset + index === fence.offset && partsIn(WAITING, fence.held).length === 0) {
+    if (!fence || run.firstLease + index < fence.lease) return false;
+    if (run.offsetOf(index) === fence.offset && partsIn(WAITING, fence.held).length === 0) {
       this.remove(member, key, fence);
       return false;
     }

@@ -56,12 +56,12 @@ class RunList {
     let low = 0;
     for (let high = runs.length; low < high;) {
       const middle = (low + high) >> 1;
-      if (runs[middle]!.slice.firstLease + runs[middle]!.slice.count <= first) low = middle + 1;
+      if (runs[middle]!.firstLease + runs[middle]!.count <= first) low = middle + 1;
       else high = middle;
     }
     const spans: Span[] = [];
-    for (let run = runs[low]; run && run.slice.firstLease < end; run = runs[++low]) {
-      const { firstLease, count } = run.slice;
+    for (let run = runs[low]; run && run.firstLease < end; run = runs[++low]) {
+      const { firstLease, count } = run;
       spans.push({ run, from: Math.max(0, first - firstLease), to: Math.min(count, end - firstLease) });
     }
     return spans;
@@ -118,7 +118,7 @@ export class LeaseKeeper {
     let list = this.members.get(run.member);
     if (!list) this.members.set(run.member, (list = new RunList()));
     list.add(run);
-    if (run.slice.sentAtMs) this.expiries.add(run);
+    if (run.slices[0]!.sentAtMs) this.expiries.add(run);
     if (run.receivedMs >= this.confirmUntilMs && this.unconfirmed.length === 0) this.queue.add(run);
     else if (this.unconfirmed.push(run) === 1) void this.confirmArrivals();
   }

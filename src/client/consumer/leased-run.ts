@@ -3,16 +3,19 @@
  * by spans of a run. A message becomes an object only when its handler starts.
  */
 import { Order } from "../../../gen/gantry/v1/group_pb.js";
-import { WireReader } from "../../common/model/encoding/wire.js";
 import { invalid } from "../../common/model/check.js";
 import { GantryError } from "../../common/model/errors.js";
 import type { LeasedSlice } from "../../common/model/shard-api.js";
-import { DecodedMessage, readOrderKey, type RunPosition } from "../messages/message-decoder.js";
+import { DecodedMessage } from "../messages/message-decoder.js";
 import type { Delivery, Message, OutgoingMessage } from "../messages/types.js";
 import type { Source } from "../tracing.js";
 import type { Deferred } from "../waiting.js";
 import { Emitted } from "./emitted.js";
 import type { Failure } from "./handler-errors.js";
+import { SliceCursor } from "./slice-cursor.js";
+
+/** The most messages in a run of several slices. */
+const JOINED_MESSAGES = 256;
 
 /** The states of a lease. ENDED is final, whether it was settled or lost. */
 export const WAITING = 0;
@@ -75,10 +78,15 @@ export function leaseLost(why: string, outcomeUnknown: boolean = false): GantryE
   });
 }
 
-const reader = new WireReader(Buffer.alloc(0));
-
-/** Consecutive messages with consecutive leases. They arrived together and are renewed together, so they share a deadline. */
-export class LeasedRun implements RunPosition {
+/**
+ * Messages with consecutive leases, and the same attempt and priority. They arrived together and are renewed together,
+ * so they share a deadline.
+ */
+export class LeasedRun {
+  readonly firstLease: number;
+  readonly count: number;
+  readonly attempt: number;
+  readonly byteLength: number;
   /** Each message's state. For a short run, creating a typed array would cost more than all the rest of the run. */
   readonly states: number[];
   /** How many of its leases have not ended. */
@@ -89,37 +97,32 @@ export class LeasedRun implements RunPosition {
   reviewMs: number;
   /** Counts the runs in the order in which they may start, priorities aside. */
   arrival: number = 0;
-  /** The message that `seek` last found, at `bytes[messageStart, messageEnd)`, and its order key if that has been read. */
-  index: number = -1;
-  messageStart: number = 0;
-  messageEnd: number;
-  orderKey: string | undefined = undefined;
   /** By index: what the handlers have emitted. */
   emitted: (Emitted | undefined)[] | undefined = undefined;
-  /** Where each message's length lies. Made only if the messages are looked at out of order. */
-  private positions: Uint32Array | undefined = undefined;
+  private readonly cursor: SliceCursor;
   private losses: Map<number, Loss> | undefined = undefined;
   private controllers: Map<number, AbortController> | undefined = undefined;
 
   constructor(
     readonly member: ShardMember,
-    readonly slice: LeasedSlice,
+    readonly slices: readonly LeasedSlice[],
     readonly order: Order,
     readonly receivedMs: number,
   ) {
-    this.states = new Array<number>(slice.count);
-    for (let index = 0; index < slice.count; index++) this.states[index] = WAITING;
-    this.live = slice.count;
-    this.messageEnd = slice.start;
+    const { firstLease, attempt } = slices[0]!;
+    const count = slices.reduce((sum, slice) => sum + slice.count, 0);
+    this.firstLease = firstLease;
+    this.count = this.live = count;
+    this.attempt = attempt;
+    this.byteLength = slices.reduce((sum, { start, end }) => sum + end - start, 0);
+    this.states = new Array<number>(count);
+    for (let index = 0; index < count; index++) this.states[index] = WAITING;
+    this.cursor = new SliceCursor(member.shard, slices);
     this.deadlineMs = this.reviewMs = receivedMs;
   }
 
-  get shard(): number {
-    return this.member.shard;
-  }
-
   get all(): Span {
-    return { run: this, from: 0, to: this.slice.count };
+    return { run: this, from: 0, to: this.count };
   }
 
   /** Undefined for a message that waits for no other. */
@@ -130,9 +133,8 @@ export class LeasedRun implements RunPosition {
   }
 
   private keyInTopic(index: number): SequenceKey | undefined {
-    if (this.order !== Order.KEY) return this.order === Order.QUEUE ? this.slice.queue : undefined;
-    this.seek(index);
-    return (this.orderKey ??= readOrderKey(this.slice.bytes, this.messageStart, this.messageEnd)) || undefined;
+    if (this.order !== Order.KEY) return this.order === Order.QUEUE ? this.slices[0]!.queue : undefined;
+    return this.seek(index).readOrderKey() || undefined;
   }
 
   /** None of these leases may have ended before. */
@@ -154,7 +156,7 @@ export class LeasedRun implements RunPosition {
   /** After the lease was lost it does nothing, since the whole attempt is ignored. */
   emit(index: number, topic: string, message: OutgoingMessage): void {
     if (this.states[index] === RUNNING) {
-      this.emitted ??= new Array<Emitted | undefined>(this.slice.count);
+      this.emitted ??= new Array<Emitted | undefined>(this.count);
       return (this.emitted[index] ??= new Emitted()).add(topic, message);
     }
     if (this.lossOf(index)) return;
@@ -176,26 +178,44 @@ export class LeasedRun implements RunPosition {
     return controller.signal;
   }
 
-  seek(index: number): void {
-    if (index === this.index) return;
-    const at = index === this.index + 1 ? this.messageEnd : (this.positions ??= this.findPositions())[index]!;
-    reader.reset(this.slice.bytes, at, this.slice.end);
-    this.messageStart = reader.delimited();
-    this.messageEnd = reader.at;
-    this.index = index;
-    this.orderKey = undefined;
+  offsetOf(index: number): number {
+    const found = this.seek(index);
+    return found.slice.firstOffset + found.index;
   }
 
-  private findPositions(): Uint32Array {
-    const { bytes, start, end, count } = this.slice;
-    const positions = new Uint32Array(count);
-    reader.reset(bytes, start, end);
-    for (let index = 0; index < count; index++) {
-      positions[index] = reader.at;
-      reader.delimited();
-    }
-    return positions;
+  /** The result is valid until the next call. */
+  seek(index: number): SliceCursor {
+    return this.cursor.seek(this.firstLease + index);
   }
+}
+
+/** A slice with a time to live is timed by itself, and in queue order a run is of one sequence. */
+function mayJoin(last: LeasedSlice, next: LeasedSlice, order: Order): boolean {
+  return (
+    next.firstLease === last.firstLease + last.count &&
+    next.attempt === last.attempt &&
+    next.priority === last.priority &&
+    !(next.sentAtMs || last.sentAtMs) &&
+    (order !== Order.QUEUE || next.queue === last.queue)
+  );
+}
+
+/** The runs of one response. Messages that lay scattered in the log come as a slice each, so short slices are joined. */
+export function leasedRuns(
+  member: ShardMember,
+  slices: readonly LeasedSlice[],
+  order: Order,
+  receivedMs: number,
+): LeasedRun[] {
+  const runs: LeasedRun[] = [];
+  for (let from = 0, to = 1; from < slices.length; from = to++) {
+    for (let { count } = slices[from]!; to < slices.length; to++) {
+      count += slices[to]!.count;
+      if (count > JOINED_MESSAGES || !mayJoin(slices[to - 1]!, slices[to]!, order)) break;
+    }
+    runs.push(new LeasedRun(member, slices.slice(from, to), order, receivedMs));
+  }
+  return runs;
 }
 
 export class DeliveredMessage extends DecodedMessage implements Delivery {
@@ -204,9 +224,9 @@ export class DeliveredMessage extends DecodedMessage implements Delivery {
   readonly #index: number;
 
   constructor(run: LeasedRun, index: number) {
-    run.seek(index);
-    super(run.member.topic, run.slice.bytes, run.messageStart, run.messageEnd, run);
-    this.attempt = run.slice.attempt;
+    const found = run.seek(index);
+    super(run.member.topic, found.slice.bytes, found.start, found.end, found);
+    this.attempt = run.attempt;
     this.#run = run;
     this.#index = index;
   }

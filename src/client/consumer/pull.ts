@@ -8,7 +8,7 @@ import type { Channel } from "../../common/rpc/client/channel.js";
 import type { Subscription } from "../connection/shard-streams.js";
 import { splitPullResponse } from "../messages/pull-response.js";
 import type { LeaseKeeper } from "./lease-keeper.js";
-import { LeasedRun, leaseLost, type LeaseTerms, type ReplySender, type ShardMember } from "./leased-run.js";
+import { leasedRuns, leaseLost, type LeaseTerms, type ReplySender, type ShardMember } from "./leased-run.js";
 import { Settler, type SettlerListener } from "./settling/settler.js";
 import { TransitRenewal } from "./settling/transit-renewal.js";
 
@@ -51,8 +51,7 @@ export class Pull implements Subscription {
 
   takeRuns(handle: string, slices: readonly LeasedSlice[]): void {
     const member = this.memberOf(handle);
-    const nowMs = performance.now();
-    for (const slice of slices) this.listener.leases.admit(new LeasedRun(member, slice, this.order, nowMs));
+    for (const run of leasedRuns(member, slices, this.order, performance.now())) this.listener.leases.admit(run);
     const { firstLease, count } = slices[slices.length - 1]!;
     this.transit.arrived(handle, firstLease + count);
     this.listener.received();

@@ -35,7 +35,7 @@ export class Job {
 
   /** How many messages of the run it can take. A retried one runs alone, so that a bad one fails a batch only once. */
   roomFor(run: LeasedRun): number {
-    if (run.slice.attempt <= 1) return this.sizeMax - this.size;
+    if (run.attempt <= 1) return this.sizeMax - this.size;
     return this.size === 0 ? 1 : 0;
   }
 
@@ -49,7 +49,7 @@ export class Job {
     if (this.size === 0) this.spans = [{ run, from, to }];
     else appendSpan(this.spans, run, from, to);
     this.size += to - from;
-    if (run.slice.attempt > 1) this.sizeMax = 1;
+    if (run.attempt > 1) this.sizeMax = 1;
     return to;
   }
 }
@@ -107,7 +107,7 @@ export class WorkQueue {
 
   /** A lease that ends while it waits here is passed over. */
   add(run: LeasedRun): void {
-    const { priority } = run.slice;
+    const { priority } = run.slices[0]!;
     run.arrival = this.arrivals++;
     if (!priority) return this.arrived.push(run.all);
     let level = this.urgent.find((one) => one.priority === priority);
@@ -169,11 +169,11 @@ export class WorkQueue {
   /** This message has been failed or released, so the later ones of its sequence must not start on their leases. */
   breakSequence(run: LeasedRun, index: number, key: SequenceKey): void {
     const parked = this.sequences.get(key)?.parked;
-    const lease = run.slice.firstLease + index;
+    const lease = run.firstLease + index;
     const followers: Span[] = [];
     const others: Span[] = [];
     for (const span of parked ? partsIn(WAITING, parked.toArray()) : NO_SPANS) {
-      const follows = span.run.member === run.member && span.run.slice.firstLease + span.from > lease;
+      const follows = span.run.member === run.member && span.run.firstLease + span.from > lease;
       (follows ? followers : others).push(span);
     }
     parked?.replace(others);

@@ -57,7 +57,7 @@ class Part {
 function byLease(a: Span, b: Span): number {
   const [one, other] = [a.run.member.handle, b.run.member.handle];
   if (one !== other) return one < other ? -1 : 1;
-  return a.run.slice.firstLease + a.from - (b.run.slice.firstLease + b.from);
+  return a.run.firstLease + a.from - (b.run.firstLease + b.from);
 }
 
 /** The size of what these messages have emitted. */

@@ -18,7 +18,7 @@ export function toRanges(spans: readonly Span[]): NamedRange[] {
   };
   const unsorted: Stretch[] = [];
   for (const { run, from, to } of spans) {
-    join(unsorted, run.member.handle, run.slice.firstLease + from, run.slice.firstLease + to);
+    join(unsorted, run.member.handle, run.firstLease + from, run.firstLease + to);
   }
   unsorted.sort((a, b) => (a.handle === b.handle ? a.first - b.first : a.handle < b.handle ? -1 : 1));
   const sorted: Stretch[] = [];
@@ -40,7 +40,7 @@ export function partsInRanges(ranges: readonly NamedRange[]): (span: Span) => Sp
     const numbers = named.get(run.member.handle);
     const parts: Span[] = [];
     for (let index = from; numbers && index < to; index++) {
-      if (numbers.has(run.slice.firstLease + index)) appendSpan(parts, run, index, index + 1);
+      if (numbers.has(run.firstLease + index)) appendSpan(parts, run, index, index + 1);
     }
     return parts;
   };

@@ -128,7 +128,6 @@ export class Settler implements LeaseSettler, SettlementSender {
 
   ack(run: LeasedRun, from: number, to: number, outcome?: Deferred<void>): void {
     const round = this.next ?? this.openRound();
-    const { start, end, count } = run.slice;
     round.acks.add(run, from, to, outcome);
     round.ackedCount += to - from;
     if (run.emitted) {
@@ -137,7 +136,7 @@ export class Settler implements LeaseSettler, SettlementSender {
       this.listener.countEmitted(bytes);
     }
     if (round.isDue) return;
-    round.ackedBytes += Math.ceil(((end - start) * (to - from)) / count);
+    round.ackedBytes += Math.ceil((run.byteLength * (to - from)) / run.count);
     if (
       outcome ||
       round.ackedCount >= round.acksWanted ||

@@ -6,7 +6,7 @@ import { expect, test } from "vitest";
 import { PullResponseSchema } from "../../../../gen/gantry/v1/consumer_pb.js";
 import { Order } from "../../../../gen/gantry/v1/group_pb.js";
 import { MessageSchema, ReceivedMessageSchema } from "../../../../gen/gantry/v1/message_pb.js";
-import { DeliveredMessage, LeasedRun, type ShardMember } from "../../../../src/client/consumer/leased-run.js";
+import { DeliveredMessage, leasedRuns, type ShardMember } from "../../../../src/client/consumer/leased-run.js";
 import { messageFromProto } from "../../../../src/client/messages/message-decoder.js";
 import { splitPullResponse } from "../../../../src/client/messages/pull-response.js";
 import { encodeDelivery, encodeDeliveryAsRuns } from "../../../../src/common/model/encoding/pull-responses.js";
@@ -38,7 +38,8 @@ const run = fc.record({
     epoch: upTo(32),
     firstSerial: upTo(48),
     leaseEndsAtMs: upTo(48),
-    attempt: fc.integer({ min: 1, max: 10_000 }),
+    // The SDK joins neighbours with the same attempt.
+    attempt: fc.oneof(fc.constant(1), fc.integer({ min: 1, max: 10_000 })),
   }),
 });
 
@@ -102,19 +103,16 @@ test("the SDK reads the same messages from either form, whoever encoded it and i
     const responses = encode(sent.delivery);
     const { member, slices, rest } = splitPullResponse(again ? reencoded(responses) : joinParts(responses[0]!));
     const owner = { handle: member, shard: sent.shard, topic: "t", keyPrefix: "" } as ShardMember;
-    const places = slices
-      .map((slice) => new LeasedRun(owner, slice, Order.KEY, 0))
-      .flatMap((run) => Array.from({ length: run.slice.count }, (_, index) => ({ run, index })))
+    const places = leasedRuns(owner, slices, Order.KEY, 0)
+      .flatMap((run) => Array.from({ length: run.count }, (_, index) => ({ run, index })))
       .map((place, at) => ({ ...place, wanted: sent.expected[at]! }));
     expect([rest, places.length]).toEqual([undefined, sent.expected.length]);
     for (const { run, index, wanted } of backwards ? places.reverse() : places) {
       if (again) expect(run.keyOf(index)).toBe(wanted.orderKey || undefined);
+      expect(run.offsetOf(index)).toBe(Number(wanted.offset));
       const { body, ...message } = new DeliveredMessage(run, index);
       expect(message).toEqual({ ...messageFromProto("t", wanted), body: undefined, attempt: wanted.attempt });
-      expect([Buffer.compare(body, wanted.body), `${member}:${run.slice.firstLease + index}`]).toEqual([
-        0,
-        wanted.lease,
-      ]);
+      expect([Buffer.compare(body, wanted.body), `${member}:${run.firstLease + index}`]).toEqual([0, wanted.lease]);
     }
   });
   fc.assert(property, SEEDED);
