@@ -19,10 +19,9 @@ function deliveries(rateLimit: number, roundTripMs: number, stallAtMs = Infinity
   const layout = {
     endWithin: (_: number, until: number) => until,
     bytesBetween: () => 0,
-    positionOf: () => 0,
     expiryAt: () => Infinity,
   };
-  const loaded = { run: {}, layout } as unknown as LoadedRun;
+  const loaded = { run: { record: Buffer.alloc(0) }, layout } as unknown as LoadedRun;
   const sentAtMs: number[] = [];
   for (let nowMs = 0; nowMs < 12_000; nowMs += 5) {
     const oldest = () => member.nextLease - member.leases.size;

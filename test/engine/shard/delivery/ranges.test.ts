@@ -27,6 +27,19 @@ test("a lone member's keyed messages are leased by the run, with no state for an
   expect(member.withdrawn).toEqual([member.received[2600]!.lease]);
 });
 
+test("messages that were sent one by one share leases, and a slow member with enough keys needs no state for them", async () => {
+  const { harness, ref, send } = await setUp();
+  for (let index = 0; index < 60; index++) await send([{ orderKey: `k${index % 10}` }]);
+  const leases = vi.spyOn(LeaseTable.prototype, "add");
+  const sequences = vi.spyOn(Backlog.prototype, "sequenceOf");
+  const member = await harness.pull(ref, { maxMessages: 1000, concurrency: 10, keepsSequence: true });
+  expect([offsetsOf(member.holding), sequences.mock.calls.length]).toEqual([times(20, (offset) => offset), 0]);
+  expect(leases.mock.calls.length).toBeLessThan(5);
+
+  await member.nack(member.holding.slice(3, 4));
+  expect(member.withdrawn).toEqual([member.received[13]!.lease]);
+});
+
 test.each([Order.KEY, Order.QUEUE, Order.NONE])(
   "a lost member's messages go out all at once, in order %i",
   async (order) => {

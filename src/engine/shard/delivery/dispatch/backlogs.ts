@@ -3,12 +3,14 @@
  *
  * A lone member that keeps sequences needs no help with order: it is sent each queue in offset order, and there is no
  * state for any key. Tracking starts, from the keys in its leases, when that is no longer enough: another member joins,
- * a message fails, is released or is settled out of turn, or the member is so slow that it needs other keys to work on.
+ * a message fails, is released or is settled out of turn, or the member is slow and may have too few keys to work on.
  */
+import { Order } from "../../../../../gen/gantry/v1/group_pb.js";
 import { invariant } from "../../../../common/model/errors.js";
 import { Agenda } from "./agenda.js";
 import { Backlog } from "./backlog.js";
 import type { Lease } from "./members/lease-table.js";
+import type { Member } from "./members/member.js";
 import type { Roster } from "./members/roster.js";
 import type { Scope } from "./scope.js";
 import type { Sequence } from "./sequence.js";
@@ -21,6 +23,8 @@ export class Backlogs {
   /** With holes. Each run looks here, and a large map is much slower to search. */
   private readonly byQueue: (Backlog | undefined)[] = [];
   private keys: { kind: "tracked"; untilMs: number } | { kind: "untracked" } = { kind: "tracked", untilMs: -Infinity };
+  /** The lone member's leases when `trackIfShortOfKeys` last counted their keys. */
+  private readonly counted: { nextLease: number; size: number } = { nextLease: 0, size: 0 };
 
   constructor(
     private readonly scope: Scope,
@@ -94,10 +98,13 @@ export class Backlogs {
   adjustTracking(): void {
     const { members } = this.roster;
     const lone = members.length === 1 ? members[0] : undefined;
-    if (!lone?.options.keepsSequence || (lone.options.concurrency > 1 && !lone.isFast)) return this.trackKeys();
+    if (!lone?.options.keepsSequence) return this.trackKeys();
+    // Other slow members are left to `trackIfShortOfKeys`.
+    if (isSlow(lone) && (this.scope.order === Order.QUEUE || lone.isRationed)) return this.trackKeys();
     const nowMs = this.scope.now.monotonicMs;
     if (this.keys.kind === "untracked" || nowMs < this.keys.untilMs) return;
     this.keys.untilMs = nowMs + TRACKING_MS_MIN;
+    if (isSlow(lone) && lone.followers > 0 && lone.heads <= lone.options.concurrency) return;
     for (const { sequences } of this.all()) {
       for (const { waiting, parking, boost, isRetrying } of sequences.values())
         if (waiting.size > 0 || parking || boost || isRetrying) return;
@@ -109,5 +116,41 @@ export class Backlogs {
     }
     this.agenda.flowing.clear();
     lone.followers = 0;
+    this.counted.nextLease = 0;
   }
+
+  /**
+   * Call it after a round of leasing. Starts tracking, and returns true, if a slow member's window is full of too few
+   * keys to keep its handlers busy. Counting keys costs far less than tracking them.
+   */
+  trackIfShortOfKeys(): boolean {
+    const { counted } = this;
+    const lone = this.roster.members[0];
+    if (this.tracksKeys || !lone?.isWindowFull || !isSlow(lone)) return false;
+    if (counted.nextLease === lone.nextLease && counted.size === lone.leases.size) return false;
+    counted.nextLease = lone.nextLease;
+    counted.size = lone.leases.size;
+    if (this.hasWorkForAllHandlers(lone)) return false;
+    this.trackKeys();
+    return true;
+  }
+
+  private hasWorkForAllHandlers({ leases, options }: Member): boolean {
+    const keys = new Set<string>();
+    let unkeyedCount = 0;
+    for (const lease of leases.all()) {
+      for (let number = lease.first; number < lease.end; number++) {
+        const key = this.scope.sequenceKeyAt(lease.layout, lease.offsetOf(number));
+        if (key === undefined) unkeyedCount++;
+        else keys.add(key);
+        if (keys.size + unkeyedCount >= options.concurrency) return true;
+      }
+    }
+    return false;
+  }
+}
+
+/** The member has several handlers, and some of them could be idle for long while it works through one key. */
+function isSlow({ options, isFast }: Member): boolean {
+  return options.concurrency > 1 && !isFast;
 }

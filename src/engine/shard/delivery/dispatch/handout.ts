@@ -76,7 +76,7 @@ export class Handout {
     if (scope.hasPriorities) this.serveByPriority();
     else this.serveLevel(0);
     this.rereads.start();
-    if (this.bytesLeft <= 0 || agenda.offerCount > offerCount) return nowMs;
+    if (this.bytesLeft <= 0 || agenda.offerCount > offerCount || backlogs.trackIfShortOfKeys()) return nowMs;
     return Math.min(this.lookAgainAtMs, roster.recallPrefetched(nowMs));
   }
 
@@ -277,7 +277,7 @@ export class Handout {
       if (count >= TURN_MESSAGES || this.bytesLeft <= 0) return "turn";
       // The stall may end through a change in another queue, which would not wake this one.
       if (stalled !== "" && isCaughtUp) return this.pauseBriefly(backlog);
-      const end = Math.min(loaded.layout.end, scan.nextClosed(scan.next));
+      const end = Math.min(loaded.run.firstOffset + loaded.run.count, scan.nextClosed(scan.next));
       count += end - scan.next;
       const stop = this.scanRun(backlog, loaded, end);
       if (stop) return stop;

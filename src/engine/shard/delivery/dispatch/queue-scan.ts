@@ -10,7 +10,7 @@ import { stretchesOf } from "../../../state/jumps.js";
 import { type Run, runEnd } from "../../../state/records/run.js";
 import type { QueueState } from "../../../state/topics.js";
 import type { RunRequest, RunSupply } from "../../reader/run-feed.js";
-import { type LoadedRun, loadRun } from "./run-layout.js";
+import { type LoadedRun, loadRun, type RunLayout } from "./run-layout.js";
 import type { Scope } from "./scope.js";
 
 export class QueueScan {
@@ -26,6 +26,8 @@ export class QueueScan {
   /** The runs are the scan's own copies, and not the reader's. */
   ownsRuns: boolean = false;
   private front: LoadedRun | undefined;
+  /** The layout of the first few runs, once the scan has reached them. */
+  private layout: RunLayout | undefined;
   /** The reader has answered for every offset below this. */
   private suppliedTo: number = 0;
   private request: RunRequest | undefined;
@@ -120,7 +122,7 @@ export class QueueScan {
       const { run } = this;
       const readable = run ? run.firstOffset : this.suppliedTo;
       if (run && runEnd(run) <= offset) this.dropFront();
-      else if (offset >= readable) return run && (this.front ??= loadRun(run));
+      else if (offset >= readable) return run && (this.front ??= this.load(run));
       else if (!this.skipTo(Math.min(readable, this.nextClosed(offset)))) return "damaged";
     }
   }
@@ -152,6 +154,10 @@ export class QueueScan {
     this.suppliedTo = this.next;
   }
 
+  private load(run: Run): LoadedRun {
+    return { run, layout: (this.layout ??= loadRun(run, this.laterRuns).layout) };
+  }
+
   private cancelRequest(): void {
     if (this.request) this.scope.output.emit({ kind: "cancelRequest", request: this.request });
     this.request = undefined;
@@ -167,6 +173,7 @@ export class QueueScan {
     this.run = this.laterRuns?.shift();
     if (!this.run) this.laterRuns = undefined;
     this.front = undefined;
+    if (this.layout && this.layout.end <= runEnd(run)) this.layout = undefined;
     if (!this.ownsRuns) return this.scope.output.emit({ kind: "releaseRun", run });
     this.owned.bytes -= run.record.length;
     this.ownsRuns = this.run !== undefined;

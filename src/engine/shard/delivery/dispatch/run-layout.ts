@@ -6,6 +6,7 @@ import {
   NO_OPTIONS,
 } from "../../../../common/model/encoding/delivery-options.js";
 import { copyBytes, varintBytes, WireReader, writeVarint } from "../../../../common/model/encoding/wire.js";
+import type { Fifo } from "../../../../common/util/fifo.js";
 import { copyOrderKey, orderKeyOf } from "../../../state/records/message-fields.js";
 import {
   hasDeliveryOptions,
@@ -13,16 +14,20 @@ import {
   type Run,
   RUN_BYTES_MAX,
   RUN_HEADER_BYTES,
+  runEnd,
   type StoredMessage,
 } from "../../../state/records/run.js";
 
-/** The order keys of a run in a row, where each starts, and where the last ends. */
+/** Order keys in a row, where each starts, and where the last ends. */
 interface KeyBytes {
   readonly bytes: Buffer;
   readonly positions: readonly number[];
 }
 
-/** Where each message of a run lies, and its order key. A lease keeps this, and lets go of the run's bytes. */
+/**
+ * The size and order key of each message in a run, or in several short runs that follow each other in their queue. A
+ * lease keeps this, and lets go of the runs' bytes.
+ */
 export class RunLayout {
   /** One past the last offset. */
   readonly end: number;
@@ -31,7 +36,7 @@ export class RunLayout {
 
   constructor(
     readonly firstOffset: number,
-    /** Where each message's length prefix starts, and where the last message ends. */
+    /** Where each message would start if all lay in a row, each behind its length, and where the last would end. */
     private readonly positions: readonly number[],
     /** Absent if no message has an order key. A lone message's is its text. */
     private readonly keys?: KeyBytes | string,
@@ -47,9 +52,9 @@ export class RunLayout {
     return this.options !== undefined;
   }
 
-  /** Looks for priorities and times to live in the bytes that this is the layout of. */
+  /** Looks for priorities and times to live in the one run that this is the layout of. */
   readOptions({ record, storedAtMs }: LoadedRun["run"]): void {
-    const each = deliveryOptionsIn(record, this.positions[0]!, record.length);
+    const each = deliveryOptionsIn(record, record.length - this.positions.at(-1)!, record.length);
     if (each.some((options) => options !== NO_OPTIONS)) this.options = { each, storedAtMs };
   }
 
@@ -72,12 +77,8 @@ export class RunLayout {
     return offset;
   }
 
-  positionOf(offset: number): number {
-    return this.positions[offset - this.firstOffset]!;
-  }
-
   bytesBetween(start: number, end: number): number {
-    return this.positionOf(end) - this.positionOf(start);
+    return this.positions[end - this.firstOffset]! - this.positions[start - this.firstOffset]!;
   }
 
   /** The end of the shortest range from `start` that has `bytes`, but at most `end`. */
@@ -98,32 +99,42 @@ export class RunLayout {
 
 /** Messages that are at hand: a stored run, or a copy of one message. */
 export interface LoadedRun {
-  readonly run: Pick<Run, "record" | "queue" | "storedAtMs" | "epoch" | "firstSerial">;
+  readonly run: Pick<Run, "record" | "queue" | "firstOffset" | "count" | "storedAtMs" | "epoch" | "firstSerial">;
+  /** It may cover the run's neighbours too. */
   readonly layout: RunLayout;
 }
 
 const reader = new WireReader(Buffer.alloc(0));
-/** A larger run holds one message, so this has room for the keys of any run. */
+/** A larger run holds one message, so this has room for the keys of any layout. */
 const keyScratch = Buffer.alloc(2 * RUN_BYTES_MAX);
 
-function layOut(record: Buffer, start: number, firstOffset: number, count: number, hasKeys: boolean): RunLayout {
+function layOutMessage(record: Buffer, start: number, offset: number, hasKeys: boolean): RunLayout {
   reader.reset(record, start, record.length);
-  if (count === 1) {
-    const key = hasKeys ? orderKeyOf({ bytes: record, start: reader.delimited(), end: record.length }) : "";
-    return new RunLayout(firstOffset, [start, record.length], key || undefined);
-  }
+  const key = hasKeys ? orderKeyOf({ bytes: record, start: reader.delimited(), end: record.length }) : "";
+  return new RunLayout(offset, [0, record.length - start], key || undefined);
+}
+
+/** For runs with consecutive offsets. */
+function layOutRuns(runs: readonly Run[]): RunLayout {
+  const { firstOffset } = runs[0]!;
+  const total = runEnd(runs[runs.length - 1]!) - firstOffset;
+  const hasKeys = runs.some((run) => run.hasKeys);
   // Made at their full length, since growing them would take longer than the walk.
-  const positions = new Array<number>(count + 1);
-  const keyPositions = new Array<number>(hasKeys ? count + 1 : 1);
-  positions[0] = start;
-  keyPositions[0] = 0;
+  const positions = new Array<number>(total + 1);
+  const keyPositions = new Array<number>(hasKeys ? total + 1 : 1);
+  positions[0] = keyPositions[0] = 0;
+  let index = 0;
   let keyBytes = 0;
-  for (let index = 0; index < count; index++) {
-    const messageStart = reader.delimited();
-    positions[index + 1] = reader.at;
-    if (!hasKeys) continue;
-    keyBytes = copyOrderKey({ bytes: record, start: messageStart, end: reader.at }, keyScratch, keyBytes);
-    keyPositions[index + 1] = keyBytes;
+  for (const { record, count } of runs) {
+    const shift = positions[index]! - RUN_HEADER_BYTES;
+    reader.reset(record, RUN_HEADER_BYTES, record.length);
+    for (const end = index + count; index < end; index++) {
+      const start = reader.delimited();
+      positions[index + 1] = reader.at + shift;
+      if (!hasKeys) continue;
+      keyBytes = copyOrderKey({ bytes: record, start, end: reader.at }, keyScratch, keyBytes);
+      keyPositions[index + 1] = keyBytes;
+    }
   }
   if (keyBytes === 0) return new RunLayout(firstOffset, positions);
   const bytes = Buffer.allocUnsafe(keyBytes);
@@ -131,9 +142,27 @@ function layOut(record: Buffer, start: number, firstOffset: number, count: numbe
   return new RunLayout(firstOffset, positions, { bytes, positions: keyPositions });
 }
 
-export function loadRun(run: Run): LoadedRun {
-  const layout = layOut(run.record, RUN_HEADER_BYTES, run.firstOffset, run.count, run.hasKeys);
-  if (hasDeliveryOptions(run)) layout.readOptions(run);
+/** The run, and as many of the following ones as one stored run could have held with it. */
+function withNeighbours(first: Run, following: Fifo<Run>): Run[] {
+  const runs = [first];
+  let bytes = first.record.length;
+  for (let last = first, run; (run = following.at(runs.length - 1)); runs.push((last = run))) {
+    bytes += run.record.length;
+    if (bytes > RUN_BYTES_MAX || run.firstOffset !== runEnd(last) || hasDeliveryOptions(run)) break;
+  }
+  return runs;
+}
+
+/**
+ * The layout also covers the first of `following`, if those are short. With many topics or senders a run is often one
+ * message, and runs that share a layout can share a lease.
+ */
+export function loadRun(run: Run, following?: Fifo<Run>): LoadedRun {
+  const hasOptions = hasDeliveryOptions(run);
+  const runs = following && !hasOptions ? withNeighbours(run, following) : [run];
+  const isLone = runs.length === 1 && run.count === 1;
+  const layout = isLone ? layOutMessage(run.record, RUN_HEADER_BYTES, run.firstOffset, run.hasKeys) : layOutRuns(runs);
+  if (hasOptions) layout.readOptions(run);
   return { run, layout };
 }
 
@@ -142,8 +171,8 @@ export function loadMessage(message: StoredMessage, mayHaveOptions: boolean = tr
   const { bytes, start, end, queue, offset, storedAtMs, epoch, serial } = message;
   const record = Buffer.allocUnsafe(varintBytes(end - start) + end - start);
   copyBytes(bytes, start, end, record, writeVarint(record, 0, end - start));
-  const run = { record, queue, storedAtMs, epoch, firstSerial: serial };
-  const layout = layOut(record, 0, offset, 1, true);
+  const run = { record, queue, firstOffset: offset, count: 1, storedAtMs, epoch, firstSerial: serial };
+  const layout = layOutMessage(record, 0, offset, true);
   if (mayHaveOptions) layout.readOptions(run);
   return { run, layout };
 }
@@ -151,15 +180,21 @@ export function loadMessage(message: StoredMessage, mayHaveOptions: boolean = tr
 /** Like `loadMessage`. A very large message has a run and a buffer to itself, which all groups can share. */
 export function copyMessage(loaded: LoadedRun, offset: number): LoadedRun {
   const { run, layout } = loaded;
-  const isAlone = layout.end === layout.firstOffset + 1 && 2 * run.record.length > run.record.buffer.byteLength;
+  const isAlone = run.count === 1 && 2 * run.record.length > run.record.buffer.byteLength;
   if (isAlone && run.record.length > RUN_BYTES_MAX) return loaded;
   const { queue, storedAtMs, epoch } = run;
   const { bytes, start, end } = messageAt(loaded, offset);
-  const serial = run.firstSerial + offset - layout.firstOffset;
+  const serial = run.firstSerial + offset - run.firstOffset;
   return loadMessage({ bytes, start, end, queue, offset, storedAtMs, epoch, serial }, layout.hasOptions);
 }
 
-export function messageAt({ run: { record }, layout }: LoadedRun, offset: number): MessageBytes {
-  reader.reset(record, layout.positionOf(offset), record.length);
+/** Where a message's length lies in its record. A record ends with its last message. */
+export function positionOf({ run, layout }: LoadedRun, offset: number): number {
+  return run.record.length - layout.bytesBetween(offset, run.firstOffset + run.count);
+}
+
+export function messageAt(loaded: LoadedRun, offset: number): MessageBytes {
+  const { record } = loaded.run;
+  reader.reset(record, positionOf(loaded, offset), record.length);
   return { bytes: record, start: reader.delimited(), end: reader.at };
 }

@@ -6,7 +6,7 @@ import { RangeSet } from "../../../../../common/util/range-set.js";
 import { LeaseHistory } from "./lease-history.js";
 import { Lease, LeaseTable, type LeaseTerms } from "./lease-table.js";
 import { handlersFor, type Load, type Permit } from "./permit.js";
-import type { LoadedRun } from "../run-layout.js";
+import { type LoadedRun, positionOf } from "../run-layout.js";
 import type { Now } from "../steps.js";
 
 /** A member is sent about twice what it settles in this time. */
@@ -108,6 +108,18 @@ export class Member {
     return settled >= Math.max(FAST_MESSAGES.total, FAST_MESSAGES.perHandler * this.options.concurrency);
   }
 
+  get isWindowFull(): boolean {
+    return this.roomInWindow <= 0;
+  }
+
+  /** A permit or the pull's credit may run out before the window is full, so one sequence could use all of it up. */
+  get isRationed(): boolean {
+    const { roomMessages } = this;
+    return (
+      this.permit !== undefined || (roomMessages > 0 && roomMessages < this.roomInWindow + this.options.concurrency)
+    );
+  }
+
   /** It has a free handler, and room for a message. */
   get isIdle(): boolean {
     return this.heads < Math.max(1, this.options.concurrency) && this.roomMessages > 0;
@@ -200,25 +212,30 @@ export class Member {
     const first = this.nextNumber;
     const { slices } = this.openFrame();
     const { newest } = this;
-    if (newest?.layout === layout && newest.terms === terms && newest.offsetOf(first) === start) {
-      this.leases.lengthen(newest, count);
-      const slice = slices[slices.length - 1]!;
-      slice.count += count;
-      slice.end = layout.positionOf(end);
-    } else {
+    const bytes = layout.bytesBetween(start, end);
+    const continues = newest?.layout === layout && newest.terms === terms && newest.offsetOf(first) === start;
+    if (continues) this.leases.lengthen(newest, count);
+    else {
       this.newest = new Lease(run.queue, layout, terms, first, first + count, start - first, nowMs, nowMs + timeoutMs);
       this.leases.add(this.newest);
       this.deadlineMs = Math.min(this.deadlineMs, nowMs + timeoutMs);
+    }
+    const slice = continues ? slices[slices.length - 1] : undefined;
+    if (slice?.bytes === run.record) {
+      slice.count += count;
+      slice.end += bytes;
+    } else {
+      const position = positionOf(loaded, start);
       slices.push({
         bytes: run.record,
-        start: layout.positionOf(start),
-        end: layout.positionOf(end),
+        start: position,
+        end: position + bytes,
         count,
         queue: run.queue,
         firstOffset: start,
         storedAtMs: run.storedAtMs,
         epoch: run.epoch,
-        firstSerial: run.firstSerial + start - layout.firstOffset,
+        firstSerial: run.firstSerial + start - run.firstOffset,
         firstLease: first,
         attempt: (terms.failure?.attempts ?? 0) + 1,
         leaseEndsAtMs: Math.floor(now.wallMs + timeoutMs),
@@ -229,7 +246,7 @@ export class Member {
     if (layout.expiryAt(start) < Infinity) slices[slices.length - 1]!.sentAtMs = Math.floor(now.wallMs);
     this.nextNumber += count;
     if (this.permit) this.permit.left -= count;
-    this.roomBytes -= layout.bytesBetween(start, end);
+    this.roomBytes -= bytes;
     this.roomMessages = this.roomBytes > 0 ? this.roomMessages - count : 0;
     if (terms.suspectLimit > 0) this.countSuspects(terms.suspectLimit, count);
     if (terms.priority > 0) this.urgentCounts[terms.priority] = (this.urgentCounts[terms.priority] ?? 0) + count;
