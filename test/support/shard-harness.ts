@@ -363,9 +363,20 @@ export class ShardHarness {
 
   /** A member that has joined and is sent nothing until `membership.wake()`. */
   async join(ref: GroupRef, options: PullOptions = {}): Promise<RecordingMember> {
-    const { id = this.nextId(), name = "", concurrency = 0, keepsSequence = false, start } = options;
+    const {
+      id = this.nextId(),
+      name = "",
+      concurrency = 0,
+      keepsSequence = false,
+      retriesOnly = false,
+      start,
+    } = options;
     const member = new RecordingMember(this.shard, options);
-    member.membership = await this.shard.join(ref, { id, name, concurrency, keepsSequence, start }, member);
+    member.membership = await this.shard.join(
+      ref,
+      { id, name, concurrency, keepsSequence, retriesOnly, start },
+      member,
+    );
     return member;
   }
 

@@ -2,6 +2,7 @@ import { readdirSync, readFileSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { create, fromBinary, type MessageInitShape } from "@bufbuild/protobuf";
 import { afterEach, describe, expect, test, vi } from "vitest";
+import { FetchRequestSchema, Offsets } from "../../../gen/gantry/peer/v1/offsets_pb.js";
 import type { TopicDefinition } from "../../../gen/gantry/store/v1/definitions_pb.js";
 import { ReadRequestSchema, ReadResponseSchema } from "../../../gen/gantry/v1/consumer_pb.js";
 import { RecordFinder } from "../../../src/engine/shard/record-finder.js";
@@ -212,6 +213,20 @@ describe("the budget", () => {
     await whileTimePasses(h, Promise.all(stalled.map((reading) => reading.finish())));
     expect(stalled.map(({ count }) => count)).toEqual(stalled.map(() => 8));
     expect(h.budget.measure()).toMatchObject({ usedBytes: 0, waitingReads: 0 });
+  });
+
+  test("a backlog that is fetched by offset is not kept for the group's dispatcher, which scans no queue", async () => {
+    const h = await open({ segmentBytes: 8 * MIB });
+    const topic = await h.topic({ queues: 1 });
+    const ref = await h.group(topic, { name: "g" });
+    await new Writer(h).interleave([topic], 80, 100 * KIB);
+    await h.join(ref, { retriesOnly: true });
+    for (let offset = 0; offset < 80;) {
+      const read = { offset, member: "m", maxMessages: 4, maxBytes: MIB, waitMs: 1000 };
+      const request = create(FetchRequestSchema, { group: "g", read });
+      offset = (await h.shard.administer(Offsets.method.fetch, ref, request)).fetched!.next;
+    }
+    expect(h.budget.measure().usedBytes).toBeLessThan(4 * MIB);
   });
 
   test("nothing is read or sent while responses have no room", async () => {

@@ -64,6 +64,7 @@ export class Feed implements RunFeed, Taker, TurnTaker, Holder {
     if (this.isClosed) return;
     const ticket = new Ticket(request, this, this.topic.queue(request.queue));
     this.tickets.set(request, ticket);
+    if (!ticket.isReread) this.topic.scanningFeeds.add(this);
     if (ticket.queue.has(ticket.from)) this.makeReady(ticket);
     else this.host.fetch(ticket);
   }

@@ -108,7 +108,7 @@ export class LogScan {
     const chain = this.chainOf(queue);
     const continues = chain?.next === firstOffset;
     let isAwaited = false;
-    let takers = queue.topic.feeds.size;
+    let takers = queue.topic.takerCount;
     for (let ticket = queue.firstWaiting; ticket; ticket = ticket.nextWaiting) {
       if (ticket.isReread) continue;
       if (ticket.from >= end) takers--;

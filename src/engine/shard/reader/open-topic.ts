@@ -32,6 +32,8 @@ export interface Taker {
 
 export class OpenTopic {
   readonly feeds: Set<Taker> = new Set();
+  /** Those that have asked for more than rereads. The dispatcher of a group that commits offsets never does. */
+  readonly scanningFeeds: Set<Taker> = new Set();
   /** By number, with holes. */
   readonly queues: (OpenQueue | undefined)[] = [];
   readonly lane: Lane = new Fifo();
@@ -49,6 +51,11 @@ export class OpenTopic {
    */
   get isWide(): boolean {
     return this.queueCount >= WIDE.queuesMin && this.feeds.size <= WIDE.feedsMax;
+  }
+
+  /** How many feeds may come for a run. It stays in the cache for them. */
+  get takerCount(): number {
+    return this.scanningFeeds.size || this.feeds.size;
   }
 
   queue(number: number): OpenQueue {
@@ -94,7 +101,7 @@ export class OpenQueue extends QueueCache {
 
   /** Adds one of this queue's runs to the block of its read. */
   enclose(run: Run, block: Block): void {
-    const takers = this.topic.feeds.size;
+    const takers = this.topic.takerCount;
     block.bytes += run.record.length + RUN_OVERHEAD_BYTES;
     if (takers > 0) block.runs.push(new CachedRun(run, block, this, takers));
   }

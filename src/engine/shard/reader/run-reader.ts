@@ -55,6 +55,7 @@ export class RunReader implements FeedHost, TurnTaker {
   closed(feed: Feed): void {
     const { topic } = feed;
     topic.feeds.delete(feed);
+    topic.scanningFeeds.delete(feed);
     this.indexReads.forget(feed);
     this.scanner.forget(feed);
     if (topic.feeds.size > 0) return;
