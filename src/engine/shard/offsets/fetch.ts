@@ -125,7 +125,16 @@ export class Fetch {
     if (!this.first) return;
     const { bytes, start, end, offset: firstOffset, storedAtMs, epoch, serial: firstSerial } = this.first;
     const messages = bytes.subarray(start - varintBytes(end - start), this.last!.end);
-    this.runs.push({ $typeName: FetchedRunSchema.typeName, firstOffset, storedAtMs, epoch, firstSerial, messages });
+    const count = this.last!.offset + 1 - firstOffset;
+    this.runs.push({
+      $typeName: FetchedRunSchema.typeName,
+      firstOffset,
+      storedAtMs,
+      epoch,
+      firstSerial,
+      messages,
+      count,
+    });
     this.first = this.last = undefined;
   }
 

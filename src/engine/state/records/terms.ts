@@ -75,12 +75,20 @@ function numberTerm(kind: number, scope: Term, value: number): Term {
 }
 
 /** Terms can collide, so a reader that searches by a key must check the key in the record. */
-function bytesTerm(kind: number, scope: Term, bytes: Uint8Array, start: number, end: number): Term {
+function bytesTerm(
+  kind: number,
+  scope: Term,
+  bytes: Uint8Array,
+  start: number,
+  end: number,
+  setBits: number = 0,
+): Term {
   let high = scope.high | 0;
   let low = (scope.low + end - start) | 0;
   for (let at = start; at < end; at++) {
-    high = Math.imul(high ^ bytes[at]!, 0x01000193);
-    low = Math.imul(((low << 13) | (low >>> 19)) ^ bytes[at]!, 0x9e3779b1);
+    const byte = bytes[at]! | setBits;
+    high = Math.imul(high ^ byte, 0x01000193);
+    low = Math.imul(((low << 13) | (low >>> 19)) ^ byte, 0x9e3779b1);
   }
   return finish(kind, high, low);
 }
@@ -105,8 +113,7 @@ function priorityTerm(scope: Term, queue: number, priority: number): Term {
 
 /** A sender's id is hex, and is found in either letter case. So each byte is hashed with its bit 5 set. */
 function senderIdTerm(scope: Term, bytes: Uint8Array, start: number, length: number): Term {
-  for (let index = 0; index < length; index++) keyScratch[index] = bytes[start + index]! | 0x20;
-  return bytesTerm(KIND.lookupKey, scope, keyScratch, 0, length);
+  return bytesTerm(KIND.lookupKey, scope, bytes, start, start + length, 0x20);
 }
 
 export const terms = {

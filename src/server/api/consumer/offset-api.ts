@@ -14,11 +14,9 @@ import type { TopicDefinition } from "../../../../gen/gantry/store/v1/definition
 import type { Group } from "../../../../gen/gantry/v1/group_pb.js";
 import { type Filter, PositionSchema } from "../../../../gen/gantry/v1/message_pb.js";
 import { askEach, requireShard, shardsOf } from "../../../cluster/routing/shard-lookup.js";
-import { asBuffer, WireReader } from "../../../common/model/encoding/wire.js";
 import { LIMITS } from "../../../common/model/limits.js";
 import { checkName } from "../../../common/model/names.js";
 import type { GroupRef, ShardApi } from "../../../common/model/shard-api.js";
-import type { StoredMessage } from "../../../engine/state/records/run.js";
 import type { Principal } from "../access/access.js";
 import { ensureGroup } from "../admin/ensure-group.js";
 import { checkGroup, checkSubscription } from "../admin/group-settings.js";
@@ -37,23 +35,13 @@ type Fields<Method extends keyof typeof Offsets.method> = Omit<
   "$typeName" | "group" | "groupName"
 >;
 
-export interface FetchedMessages extends Pick<Fetched, "next" | "earliest" | "end" | "isMoved"> {
+/** `runs` has the messages as they are stored. */
+export interface FetchedMessages extends Omit<Fetched, "$typeName"> {
   readonly shard: number;
-  readonly messages: readonly StoredMessage[];
 }
 
-function unpack(shard: number, queue: number, { runs, next, earliest, end, isMoved }: Fetched): FetchedMessages {
-  const messages: StoredMessage[] = [];
-  for (const { firstOffset, storedAtMs, epoch, firstSerial, messages: encoded } of runs) {
-    const bytes = asBuffer(encoded);
-    const reader = new WireReader(bytes);
-    for (let index = 0; reader.at < bytes.length; index++) {
-      const start = reader.delimited();
-      const [offset, serial] = [firstOffset + index, firstSerial + index];
-      messages.push({ bytes, start, end: reader.at, queue, offset, storedAtMs, epoch, serial });
-    }
-  }
-  return { shard, messages, next, earliest, end, isMoved };
+function messagesOf(shard: ShardApi, { runs, next, earliest, end, isMoved }: Fetched): FetchedMessages {
+  return { shard: shard.id, runs, next, earliest, end, isMoved };
 }
 
 /** The caller must check that offsets and times are whole numbers from 0. This class checks queues. */
@@ -113,7 +101,7 @@ export class OffsetApi {
     });
     // The right may have ended during the wait.
     this.check(principal, name);
-    return unpack(shard.id, read.queue, fetched!);
+    return messagesOf(shard, fetched!);
   }
 
   /** Like `fetch`, without a group. */
@@ -126,7 +114,7 @@ export class OffsetApi {
       { $typeName: ReadQueueRequestSchema.typeName, read: { $typeName: QueueReadSchema.typeName, ...read }, filter },
     );
     this.check(principal, { topic: topicName });
-    return unpack(shard.id, read.queue, fetched!);
+    return messagesOf(shard, fetched!);
   }
 
   async describeQueue(

@@ -75,7 +75,7 @@ export class Pulls {
         this.fetch(request, group, known, read, commit),
       );
       if (fetched.isMoved) group.rebalanceAfter(RESTART_MS);
-      return this.deliver(request, read.offset, fetched);
+      return this.deliver(request, read, fetched);
     } catch (caught) {
       if (!(caught instanceof GantryError)) throw caught;
       if (!caught.retryable && caught.code !== "INVALID_ARGUMENT") subscription?.refused(caught);
@@ -115,20 +115,20 @@ export class Pulls {
       const next = (position.committed = await offsets.startOf(principal, name, queue));
       position.isStale = false;
       if (next !== offset)
-        return noteMove(position, offset, { shard: 0, messages: [], next, earliest: next, end: next, isMoved: true });
+        return noteMove(position, offset, { shard: 0, runs: [], next, earliest: next, end: next, isMoved: true });
     }
     position.firstPull ??= offset;
     const isPush = description?.isPush ?? seemsPush === true;
     return noteMove(position, offset, await offsets.fetch(principal, name, read, Math.min(commit, offset), isPush));
   }
 
-  private deliver({ peer, fields }: Request, offset: number, fetched: FetchedMessages): Answer {
-    const { shard, messages } = fetched;
-    if (messages.length === 0) return answerOf(offset, fetched);
+  private deliver({ peer, fields }: Request, { queue, offset }: QueueReadInit, fetched: FetchedMessages): Answer {
+    const { shard, runs } = fetched;
+    if (runs.length === 0) return answerOf(offset, fetched);
     // The pulls of a client that does not read must not pile up as responses.
     if (!peer.hasRoom()) return answerOf(offset, { ...fetched, next: offset });
     const writer = new RecordWriter(peer.storeHost);
-    writer.addStored(shard, messages, { topic: fields.topic!, namesOriginal: true });
+    writer.addRuns(shard, queue, runs, { topic: fields.topic!, namesOriginal: true });
     return answerOf(offset, fetched, writer);
   }
 

@@ -1,6 +1,5 @@
 /** Hosts, physical offsets and offset ids, as records hold them. */
 import { isIP, SocketAddress } from "node:net";
-import { writeHex } from "../../../../common/model/encoding/send-results.js";
 import { formatAddress } from "../../../../common/rpc/address.js";
 import type { Host } from "../peer.js";
 
@@ -10,6 +9,16 @@ const ANY_ADDRESS = "0.0.0.0";
 const OFFSET_BITS = 48n;
 const PHYSICAL_OFFSET_DIGITS = 16;
 const NO_OFFSET = 2 ** 48 - 1;
+
+/** The two upper-case hex digits of each byte. */
+const HEX_PAIRS: Uint16Array = Uint16Array.from({ length: 256 }, (_, byte) =>
+  Buffer.from(byte.toString(16).padStart(2, "0").toUpperCase()).readUInt16BE(),
+);
+
+/** The four hex digits of the low 16 bits. */
+function hexWordOf(value: number): number {
+  return (HEX_PAIRS[(value >>> 8) & 255]! << 16) | HEX_PAIRS[value & 255]!;
+}
 
 function ipv6Groups(ip: string): number[] {
   // A URL spells every group in hex, also those of an embedded IPv4 address.
@@ -44,15 +53,17 @@ export function placeOfPhysicalOffset(physicalOffset: bigint): { queue: number; 
 export function offsetIdsOf({ hex }: Host, places: readonly { queue: number; offset: number }[]): string {
   const idBytes = hex.length + PHYSICAL_OFFSET_DIGITS + 1;
   const text = Buffer.allocUnsafe(places.length * idBytes).fill(hex.padEnd(idBytes, ","));
+  const words = new DataView(text.buffer, text.byteOffset, text.length);
   let at = hex.length;
   for (const place of places) {
     const offset = place.offset < 0 ? NO_OFFSET : place.offset;
-    writeHex(text, at, place.queue, 4);
-    writeHex(text, at + 4, Math.floor(offset / 2 ** 32), 4);
-    writeHex(text, at + 8, offset >>> 0, 8);
+    words.setInt32(at, hexWordOf(place.queue));
+    words.setInt32(at + 4, hexWordOf(Math.floor(offset / 2 ** 32)));
+    words.setInt32(at + 8, hexWordOf(offset >>> 16));
+    words.setInt32(at + 12, hexWordOf(offset));
     at += idBytes;
   }
-  return text.toString("latin1", 0, text.length - 1).toUpperCase();
+  return text.toString("latin1", 0, text.length - 1);
 }
 
 export function offsetIdOf(storeHost: Host, queue: number, offset: number): string {

@@ -2,6 +2,8 @@
 
 export const NAME_END = "\x01";
 export const VALUE_END = "\x02";
+export const NAME_END_BYTE: number = NAME_END.charCodeAt(0);
+export const VALUE_END_BYTE: number = VALUE_END.charCodeAt(0);
 
 export const PROPERTY = {
   tag: "TAGS",
@@ -55,6 +57,11 @@ export function parseProperties(text: string): Map<string, string> {
     start = end + 1;
   }
   return properties;
+}
+
+/** Whether one of these four bytes is below 3. */
+export function mayHoldSeparator(word: number): boolean {
+  return ((word - 0x03030303) & ~word & 0x80808080) !== 0;
 }
 
 export function hasSeparator(text: string): boolean {

@@ -1,9 +1,7 @@
 /** The bytes of records that are being written, big-endian. Texts are moved a word at a time. */
 import { Backing, copyBytes, copyWords } from "../../../../common/model/encoding/wire.js";
-import { NAME_END, VALUE_END } from "./properties.js";
+import { mayHoldSeparator, NAME_END_BYTE, VALUE_END_BYTE } from "./properties.js";
 
-export const NAME_END_BYTE: number = NAME_END.charCodeAt(0);
-export const VALUE_END_BYTE: number = VALUE_END.charCodeAt(0);
 const ZERO = 0x30;
 const WORD = 2 ** 32;
 /** Up to here, a loop over words costs less than a view. */
@@ -41,6 +39,12 @@ function allocate(bytes: number): Buffer {
   return spare ?? Buffer.allocUnsafe(size);
 }
 
+/** `top` is added to the upper 32 bits. */
+export function setInt64(words: DataView, at: number, value: number, top: number): void {
+  words.setInt32(at, top + Math.floor(value / WORD));
+  words.setInt32(at + 4, value);
+}
+
 const sources = new Backing();
 
 /** Only `makeRoom` looks at the size. Writing a literal may touch three bytes beyond its end. */
@@ -75,10 +79,9 @@ export class RecordBuffer {
     this.at += 4;
   }
 
-  /** `top` is added to the upper 32 bits. */
-  int64(value: number, top: number = 0): void {
-    this.int32(top + Math.floor(value / WORD));
-    this.int32(value);
+  int64(value: number): void {
+    setInt64(this.words, this.at, value, 0);
+    this.at += 8;
   }
 
   literal({ words, length }: Literal): void {
@@ -102,8 +105,7 @@ export class RecordBuffer {
     let index = start;
     for (; index + 4 <= end; index += 4, at += 4) {
       const word = from.getInt32(index, true);
-      // Some byte is below 3.
-      if (((word - 0x03030303) & ~word & 0x80808080) !== 0) break;
+      if (mayHoldSeparator(word)) break;
       words.setInt32(at, word, true);
     }
     for (; index < end; index++) {

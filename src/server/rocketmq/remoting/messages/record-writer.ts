@@ -8,20 +8,28 @@
  * The Java client silently skips a malformed record and all behind it, so every message must give a well-formed one.
  */
 import { deflateSync } from "node:zlib";
+import type { FetchedRun } from "../../../../../gen/gantry/peer/v1/offsets_pb.js";
 import { type ReceivedMessage, ReceivedMessageSchema } from "../../../../../gen/gantry/v1/message_pb.js";
 import { MAP_KEY_TAG } from "../../../../common/model/encoding/message-scan.js";
-import { WireReader } from "../../../../common/model/encoding/wire.js";
+import { asBuffer, WireReader } from "../../../../common/model/encoding/wire.js";
 import { invariant } from "../../../../common/model/errors.js";
 import { formatMessageId, type MessageId } from "../../../../common/model/ids.js";
 import { encode } from "../../../../common/rpc/codec.js";
-import type { StoredMessage } from "../../../../engine/state/records/run.js";
 import { Span } from "../../origin.js";
 import { CLUSTER_NAME } from "../names.js";
 import type { Host } from "../peer.js";
 import { SYS_FLAG } from "../wire/codes.js";
 import { HOST_V4_BYTES, hostOf } from "./hosts.js";
-import { formatReplyAddress, NAME_END, parseProperties, PROPERTY, VALUE_END } from "./properties.js";
-import { Literal, NAME_END_BYTE, RecordBuffer, VALUE_END_BYTE } from "./record-buffer.js";
+import {
+  formatReplyAddress,
+  NAME_END,
+  NAME_END_BYTE,
+  parseProperties,
+  PROPERTY,
+  VALUE_END,
+  VALUE_END_BYTE,
+} from "./properties.js";
+import { Literal, RecordBuffer, setInt64 } from "./record-buffer.js";
 import { StoredFields } from "./stored-fields.js";
 
 /** What a record says beside the stored message. Its physical offset always names the real queue and offset. */
@@ -41,6 +49,18 @@ export interface Delivery {
 }
 
 const MAGIC = 0xdaa320a7;
+/** Where a record's first fields are. The later ones follow a host, whose size varies. */
+const AT = {
+  magic: 4,
+  crc: 8,
+  queue: 12,
+  flag: 16,
+  offset: 20,
+  physicalOffset: 28,
+  sysFlag: 36,
+  bornTime: 40,
+  bornHost: 48,
+} as const;
 const FIXED_BYTES = 128;
 /** Java reads both lengths as signed. */
 const TOPIC_BYTES_MAX = 127;
@@ -86,6 +106,7 @@ interface BornHost {
 
 const stored = new StoredFields();
 const reader = new WireReader(Buffer.alloc(0));
+const runReader = new WireReader(Buffer.alloc(0));
 const [entryName, entryValue] = [new Span(), new Span()];
 /** Neighbours mostly share a delivery and a producer, also across responses. */
 let lastTexts: Texts | undefined;
@@ -99,6 +120,12 @@ function textsOf(delivery: Delivery): Texts {
   // Only a retry topic's name can be too long, and clients put RETRY_TOPIC in its place.
   const topic = new Literal(Buffer.from(delivery.topic).subarray(0, TOPIC_BYTES_MAX));
   return (lastTexts = { delivery, topic, properties: new Literal(delivery.properties ?? "") });
+}
+
+/** Enough for the records of most messages, so that their buffer seldom has to grow. */
+function usualBytesOf(runs: readonly FetchedRun[], { topic, properties }: Texts): number {
+  const addedBytes = FIXED_BYTES + USUAL_PROPERTY_BYTES + topic.length + properties.length;
+  return runs.reduce((sum, { messages, count }) => sum + messages.length + count * addedBytes, SPARE_PROPERTY_BYTES);
 }
 
 function bornHostIn(source: Buffer, { start, end }: Span): Literal {
@@ -146,47 +173,49 @@ export class RecordWriter {
   add(message: ReceivedMessage, delivery: Delivery): void {
     const bytes = encode(ReceivedMessageSchema, message);
     stored.scan(bytes, 0, bytes.length);
-    this.write(bytes, bytes.length, delivery, undefined);
+    this.write(bytes, bytes.length, delivery, textsOf(delivery), undefined);
   }
 
   /** The fast way, for first deliveries of messages as they lie in a shard's runs. */
-  addStored(shard: number, messages: readonly StoredMessage[], delivery: Delivery): void {
-    const { topic, properties } = textsOf(delivery);
-    let bytes =
-      SPARE_PROPERTY_BYTES + messages.length * (FIXED_BYTES + USUAL_PROPERTY_BYTES + topic.length + properties.length);
-    for (const { start, end } of messages) bytes += end - start;
-    this.out.makeRoom(bytes);
-    for (const { bytes: source, start, end, queue, offset, storedAtMs, epoch, serial } of messages) {
-      stored.scan(source, start, end);
-      stored.queue = queue;
-      stored.offset = offset;
-      stored.storedAtMs = storedAtMs;
-      stored.attempt = 0;
-      this.write(source, end - start, delivery, { shard, epoch, serial });
+  addRuns(shard: number, queue: number, runs: readonly FetchedRun[], delivery: Delivery): void {
+    const texts = textsOf(delivery);
+    this.out.makeRoom(usualBytesOf(runs, texts));
+    for (const { messages, firstOffset, storedAtMs, epoch, firstSerial } of runs) {
+      const source = asBuffer(messages);
+      runReader.reset(source, 0, source.length);
+      for (let index = 0; runReader.at < source.length; index++) {
+        const start = runReader.delimited();
+        stored.scan(source, start, runReader.at);
+        stored.queue = queue;
+        stored.offset = firstOffset + index;
+        stored.storedAtMs = storedAtMs;
+        stored.attempt = 0;
+        this.write(source, runReader.at - start, delivery, texts, { shard, epoch, serial: firstSerial + index });
+      }
     }
   }
 
   /** Writes the message that `stored` has scanned. Without `id`, the message has it as a field. */
-  private write(source: Buffer, size: number, delivery: Delivery, id: MessageId | undefined): void {
+  private write(source: Buffer, size: number, delivery: Delivery, texts: Texts, id: MessageId | undefined): void {
     const { out } = this;
     const { body, origin, queue, offset, storedAtMs } = stored;
-    const texts = textsOf(delivery);
     const bornHost = bornHostIn(source, origin.bornHost);
     out.makeRoom(FIXED_BYTES + size + texts.topic.length + texts.properties.length + SPARE_PROPERTY_BYTES);
     const { words, at: recordStart } = out;
     const hostFlags =
       (bornHost.length > HOST_V4_BYTES ? SYS_FLAG.bornHostV6 : 0) |
       (this.storeHost.length > HOST_V4_BYTES ? SYS_FLAG.storeHostV6 : 0);
-    out.at += 4;
-    out.int32(MAGIC);
+    const sysFlag = (delivery.sysFlag ?? 0) | hostFlags | (body.length === 0 ? SYS_FLAG.compressed : 0);
+    words.setInt32(recordStart + AT.magic, MAGIC);
     // No client checks the CRC, and the shard has checked its own.
-    out.int32(0);
-    out.int32(delivery.queueId ?? queue);
-    out.int32(origin.flag);
-    out.int64(delivery.queueOffset ?? offset);
-    out.int64(offset, queue * 0x10000);
-    out.int32((delivery.sysFlag ?? 0) | hostFlags | (body.length === 0 ? SYS_FLAG.compressed : 0));
-    out.int64(Math.max(origin.bornAtMs || storedAtMs, delivery.bornAtMsMin ?? 0));
+    words.setInt32(recordStart + AT.crc, 0);
+    words.setInt32(recordStart + AT.queue, delivery.queueId ?? queue);
+    words.setInt32(recordStart + AT.flag, origin.flag);
+    setInt64(words, recordStart + AT.offset, delivery.queueOffset ?? offset, 0);
+    setInt64(words, recordStart + AT.physicalOffset, offset, queue * 0x10000);
+    words.setInt32(recordStart + AT.sysFlag, sysFlag);
+    setInt64(words, recordStart + AT.bornTime, Math.max(origin.bornAtMs || storedAtMs, delivery.bornAtMsMin ?? 0), 0);
+    out.at = recordStart + AT.bornHost;
     out.literal(bornHost);
     out.int64(storedAtMs);
     out.literal(this.storeHost);

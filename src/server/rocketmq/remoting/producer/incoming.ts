@@ -20,12 +20,12 @@ import {
   SENDER_ID_BYTES_MAX,
   SENDER_ID_MARK,
 } from "../../../../common/model/encoding/origin.js";
-import { copyBytes, delimitedBytes, writeVarint } from "../../../../common/model/encoding/wire.js";
+import { copyBytes, copyWords, delimitedBytes, writeVarint } from "../../../../common/model/encoding/wire.js";
 import { LIMITS } from "../../../../common/model/limits.js";
 import { invalidField } from "../../../api/checks.js";
 import { writeOrigin } from "../../origin.js";
 import { toPriority } from "../../priority.js";
-import { delayOfLevel, NAME_END, PROPERTY, VALUE_END } from "../messages/properties.js";
+import { delayOfLevel, mayHoldSeparator, NAME_END_BYTE, PROPERTY, VALUE_END_BYTE } from "../messages/properties.js";
 import type { Host } from "../peer.js";
 import { ownNameAt, wholeNumber } from "./own-properties.js";
 import type { Entry, SendRequest } from "./send-request.js";
@@ -37,19 +37,29 @@ const OWN_BYTES_MAX = 160;
 /** The shortest property, of four bytes, takes eight. */
 const PROPERTY_GROWTH_MAX = 2;
 const QUEUE_MAX = 2 ** 31;
-const NAME_END_BYTE = NAME_END.charCodeAt(0);
-const VALUE_END_BYTE = VALUE_END.charCodeAt(0);
 const SPACE = 0x20;
 
 const originWriter = new FieldWriter();
 
+/** What follows the id in an origin. Within a request it differs only by the flag. */
+interface OriginRest {
+  readonly flag: number;
+  readonly length: number;
+  readonly words: DataView;
+}
+
+function wordsOf({ buffer, byteOffset, length }: Buffer): DataView {
+  return new DataView(buffer, byteOffset, length);
+}
+
 /** Encodes the entries of one request, end to end in one buffer. */
 class Encoder {
   private readonly target: Buffer;
+  private readonly targetWords: DataView;
+  private readonly textWords: DataView;
   private readonly keysMax: number;
   private at: number = 0;
-  /** What follows the id in an origin. It differs only by the flag. */
-  private originRest: { flag: number; bytes: Buffer } | undefined;
+  private originRest: OriginRest | undefined;
   private idStart: number = 0;
   private idEnd: number = 0;
   /** The current entry's delay and priority, by property. Most entries have neither. */
@@ -64,6 +74,8 @@ class Encoder {
       bytes += OWN_BYTES_MAX + (bodyEnd - bodyStart) + PROPERTY_GROWTH_MAX * (textEnd - textStart);
     }
     this.target = Buffer.allocUnsafe(bytes);
+    this.targetWords = wordsOf(this.target);
+    this.textWords = wordsOf(send.text);
     this.keysMax = send.topic.endsWith(TRACE_TOPIC) ? LIMITS.lookupKeys : Infinity;
   }
 
@@ -85,11 +97,13 @@ class Encoder {
 
   /** As `parseProperties` reads them. */
   private properties({ textStart, textEnd }: Entry): void {
+    const { textWords } = this;
     const { text } = this.send;
     for (let start = textStart; start < textEnd;) {
       let nameEnd = start;
       while (nameEnd < textEnd && text[nameEnd] !== NAME_END_BYTE && text[nameEnd] !== VALUE_END_BYTE) nameEnd++;
-      let end = nameEnd;
+      let end = text[nameEnd] === NAME_END_BYTE ? nameEnd + 1 : nameEnd;
+      while (end + 4 <= textEnd && !mayHoldSeparator(textWords.getInt32(end, true))) end += 4;
       while (end < textEnd && text[end] !== VALUE_END_BYTE) end++;
       if (nameEnd > start && nameEnd + 1 < end) this.property(start, nameEnd, end);
       start = end + 1;
@@ -155,15 +169,17 @@ class Encoder {
     if (idBytes > SENDER_ID_BYTES_MAX) {
       throw invalidField(PROPERTY.id, `it has over ${SENDER_ID_BYTES_MAX} bytes`, "Leave the id to the client.");
     }
-    const rest = this.originRest?.flag === flag ? this.originRest.bytes : this.encodeOriginRest(flag);
+    const rest = this.originRest?.flag === flag ? this.originRest : (this.originRest = this.encodeOriginRest(flag));
     this.number(MESSAGE_TAGS.origin, SENDER_ID_AT + idBytes + rest.length);
-    this.copy(SENDER_ID_MARK, 0, SENDER_ID_MARK.length);
-    this.target[this.at++] = idBytes;
-    this.copy(this.send.text, this.idStart, this.idEnd);
-    this.copy(rest, 0, rest.length);
+    const { target, at } = this;
+    for (let index = 0; index < SENDER_ID_MARK.length; index++) target[at + index] = SENDER_ID_MARK[index]!;
+    target[at + SENDER_ID_MARK.length] = idBytes;
+    this.at = at + SENDER_ID_AT;
+    this.copy(this.textWords, this.idStart, this.idEnd);
+    this.copy(rest.words, 0, rest.length);
   }
 
-  private encodeOriginRest(flag: number): Buffer {
+  private encodeOriginRest(flag: number): OriginRest {
     const origin = {
       messageId: "",
       bornAtMs: this.send.bornAtMs,
@@ -173,8 +189,8 @@ class Encoder {
     };
     originWriter.start(0);
     writeOrigin(originWriter, origin, undefined);
-    this.originRest = { flag, bytes: originWriter.finish().subarray(1 + ORIGIN_MARK.length) };
-    return this.originRest.bytes;
+    const rest = originWriter.finish().subarray(1 + ORIGIN_MARK.length);
+    return { flag, length: rest.length, words: wordsOf(rest) };
   }
 
   private number(tag: number, value: number): void {
@@ -183,15 +199,16 @@ class Encoder {
 
   private text(tag: number, start: number, end: number): void {
     this.number(tag, end - start);
-    this.copy(this.send.text, start, end);
+    this.copy(this.textWords, start, end);
   }
 
-  /** For short texts. `copyBytes` would forget the body's buffer for each. */
-  private copy(source: Buffer, start: number, end: number): void {
-    const { target } = this;
-    let { at } = this;
-    for (let index = start; index < end; index++) target[at++] = source[index]!;
-    this.at = at;
+  /** For short texts. `copyBytes` is fast only while its source stays the same, and here the sources take turns. */
+  private copy(source: DataView, start: number, end: number): void {
+    const { targetWords, at } = this;
+    const count = end - start;
+    if (count >= 4) copyWords(source, start, count, targetWords, at);
+    else for (let index = 0; index < count; index++) targetWords.setUint8(at + index, source.getUint8(start + index));
+    this.at = at + count;
   }
 }
 

@@ -46,6 +46,8 @@ const SERVER_VERSION = 479;
 const CUT_CODES: ReadonlyMap<number, number> = new Map(
   [REQUEST.pop, REQUEST.ack, REQUEST.changeInvisibleTime].map((code) => [code & 0xffff, code]),
 );
+/** Needs no escapes in JSON. For the ids of a large batch, this test costs far less than `JSON.stringify`. */
+const PLAIN_TEXT = /^[,-Z]*$/;
 
 export function notRemoting(what: string): GantryError {
   return new GantryError("INVALID_ARGUMENT", `The bytes are not RocketMQ's Remoting protocol: ${what}.`);
@@ -138,7 +140,7 @@ export function encodeHead(code: number, opaque: number, flag: number, { remark,
   for (const name in fields) {
     const value = fields[name];
     if (value === undefined) continue;
-    pairs += `${pairs && ","}"${name}":${typeof value === "string" ? JSON.stringify(value) : `"${value}"`}`;
+    pairs += `${pairs && ","}"${name}":${typeof value === "string" && !PLAIN_TEXT.test(value) ? JSON.stringify(value) : `"${value}"`}`;
   }
   header += `,"extFields":{${pairs}}}`;
   const headerBytes = Buffer.byteLength(header);
