@@ -115,7 +115,10 @@ class Tracing {
     return this.endAfter(span, (): unknown => context.with(trace.setSpan(parent, span), handle));
   }
 
-  /** One call settles many messages, of many traces. `linked` are the first of its `count`. `call` returns its failure. */
+  /**
+   * A span for one settlement of `count` messages, which may belong to many traces. It links to those in `linked`.
+   * `call` makes the settlement, and returns its failure instead of throwing it.
+   */
   settle(
     operation: string,
     source: Source,

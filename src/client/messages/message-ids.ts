@@ -2,7 +2,7 @@ import { formatMessageId } from "../../common/model/ids.js";
 
 const HEX_BYTES: readonly string[] = Array.from({ length: 256 }, (_, byte) => byte.toString(16).padStart(2, "0"));
 
-/** The last id but for its last four digits, and but for its last two. */
+/** The previous id: `head` lacks its last four digits, and `longHead` its last two. */
 const last = { shard: -1, epoch: -1, firstSerial: -1, head: "", byte: -1, longHead: "" };
 
 /** `formatMessageId` for ids that mostly differ from the one before only at the end. It then costs one concatenation. */

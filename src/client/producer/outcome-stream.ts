@@ -16,7 +16,7 @@ import type { Connection } from "../connection/connection.js";
 /** How long an answer may take, and how long the stream stays open without work. */
 export const PATIENCE_MS = 1000;
 /** After trouble, outcomes go by calls for this long. */
-const REST_MS = 5000;
+const PAUSE_MS = 5000;
 
 interface Waiter {
   readonly sentAtMs: number;
@@ -28,7 +28,7 @@ export class OutcomeStream {
   private readonly waiters: Waiter[] = [];
   private timer: NodeJS.Timeout | undefined;
   private usedAtMs: number = -Infinity;
-  private restsUntilMs: number = 0;
+  private pausedUntilMs: number = 0;
 
   constructor(
     private readonly connection: Connection,
@@ -40,7 +40,7 @@ export class OutcomeStream {
     const sentAtMs = performance.now();
     const isSteady = sentAtMs - this.usedAtMs < PATIENCE_MS;
     this.usedAtMs = sentAtMs;
-    if (!this.stream && !(isSteady && sentAtMs >= this.restsUntilMs && this.open())) return undefined;
+    if (!this.stream && !(isSteady && sentAtMs >= this.pausedUntilMs && this.open())) return undefined;
     return new Promise((resolve: Waiter["resolve"]): void => {
       this.waiters.push({ sentAtMs, resolve });
       this.stream!.write(encode(SendStreamRequestSchema, { outcomes: { transactions } }));
@@ -83,7 +83,7 @@ export class OutcomeStream {
   }
 
   private giveUp(): void {
-    this.restsUntilMs = performance.now() + REST_MS;
+    this.pausedUntilMs = performance.now() + PAUSE_MS;
     this.detach()?.cancel();
     for (const { resolve } of this.waiters.splice(0)) resolve(undefined);
   }

@@ -206,7 +206,10 @@ export class GantryProducer implements Producer {
     return this.transactionOf(await this.track(this.preparer.prepare(messages, this.transactionInit, options)));
   }
 
-  /** With its `topic`, an outcome may go on the send stream. That is answered in order, so it is not for one that waits. */
+  /**
+   * With `topic`, the outcome may travel on a send stream. A transaction of several messages leaves it out: its commit
+   * waits for other shards, and would hold up the stream's later answers.
+   */
   private transactionOf(receipt: Receipt, topic?: string): Transaction {
     if (receipt.duplicate) return repeated(receipt);
     const { id, queue } = receipt;

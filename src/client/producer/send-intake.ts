@@ -10,6 +10,7 @@ import { GantryError } from "../../common/model/errors.js";
 import { earlierSendFailed } from "../../common/model/messages/key-order.js";
 import { encode } from "../../common/rpc/codec.js";
 import { checkFields, named, wrongType } from "../../common/model/check.js";
+import { formatCount } from "../../common/util/count-text.js";
 import { CALL_RULES } from "../options.js";
 import type { Connection } from "../connection/connection.js";
 import { cancelledError, closedError } from "../connection/failures.js";
@@ -35,7 +36,7 @@ const OVERFLOW_FACTOR = 8;
 const encoder = new MessageEncoder();
 const topicName = named("topic");
 
-/** Those of the latest send's promise. An executor for each send would be a closure for the collector to free. */
+/** The latest send's `resolve` and `reject`. A shared executor spares the collector a closure for each send. */
 const settlers: { resolve: (receipt: Receipt) => void; reject: (error: GantryError) => void } = {
   resolve: ignore,
   reject: ignore,
@@ -160,7 +161,7 @@ export class SendIntake {
     return destination;
   }
 
-  /** A whole number, which needs no memory of its own. */
+  /** Rounded, because V8 allocates a fraction on the heap. */
   private deadlineOf(options: CallOptions | undefined): number {
     return Math.ceil(performance.now() + (options?.timeoutMs ?? this.connection.timeoutMs));
   }
@@ -170,7 +171,7 @@ export class SendIntake {
     encoder.load(message);
     if (isHalf && encoder.isDelayed) throw delayedHalf();
     if (this.ledger.pendingBytes + earlierBytes >= this.overflowBytes) {
-      const limit = this.overflowBytes.toLocaleString("en-US");
+      const limit = formatCount(this.overflowBytes);
       if (this.ledger.pendingBytes === 0) {
         throw new GantryError("LIMIT_EXCEEDED", `The batch takes more than the ${limit} bytes that a producer holds.`, {
           hint: "Send it in smaller batches, or raise bufferBytes.",

@@ -1,6 +1,7 @@
 /**
- * Routes a producer's sends to one topic, or to several that share their lanes. Sends reach their lanes in call order. When a send fails, the later pending
- * sends with its order key fail too, and each error says whether its own message may be stored.
+ * Routes a producer's sends to one topic, or to several that share their lanes. A lane is the stream to one shard, and
+ * sends reach it in call order. When a send fails, the later pending sends with its order key fail too, and each error
+ * says whether its own message may be stored.
  */
 import { systemClock, type Timer } from "../../common/util/clock.js";
 import { GantryError, withOutcome } from "../../common/model/errors.js";

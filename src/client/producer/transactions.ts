@@ -28,7 +28,7 @@ interface Batch {
 }
 
 interface Traffic {
-  /** By shard, timeout and way. */
+  /** By shard, timeout, and whether the batch may go on a stream. */
   readonly batches: Map<string, Batch>;
   /** By shard. */
   readonly streams: Map<number, OutcomeStream>;

@@ -55,7 +55,10 @@ export interface Transaction {
   /** The message's id. */
   readonly id: string;
   readonly queue: number;
-  /** The idempotency key was used before, and the first message was not rolled back or cancelled. Do not run the local transaction again. */
+  /**
+   * The idempotency key was used before, and the first message was not rolled back or cancelled. Do not run the local
+   * transaction again.
+   */
   readonly duplicate: boolean;
   /** Makes the message visible. Repeating it succeeds; after a rollback it fails with `TRANSACTION_CONFLICT`. */
   commit(options?: CallOptions): Promise<Receipt>;

@@ -41,7 +41,7 @@ export function parseMessageId(text: string): MessageId | undefined {
   return { shard: part(0, 4), epoch: part(4, 12), serial: part(12, 24) };
 }
 
-/** An id that a sender made, and brought along as the idempotency key. It finds the message as the broker's own does. */
+/** A message id that a client made and sent as the idempotency key. A lookup by id accepts it too. */
 export function isSenderId(text: string): boolean {
   return /^[0-9a-f]{32,64}$/i.test(text);
 }

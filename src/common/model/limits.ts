@@ -39,9 +39,9 @@ export const LIMITS = {
   transactionMessages: 1000,
   /** In one transaction, or one acknowledgement that sends. */
   atomicTopics: 100,
-  /** For each shard: batches that wait to be sent to their shards. One topic may have a quarter of them for each shard. */
+  /** In one shard's outbox. The batches for one topic on one receiving shard may take a quarter of this. */
   outboxBatches: 100_000,
-  /** For each shard, and each topic and shard that it sends to. */
+  /** In one shard's outbox, for one topic on one receiving shard. */
   outboxBytes: 256 * MIB,
   errorBytes: 1024,
   attempts: settingOf(GroupSchema.field.maxAttempts).max,
@@ -54,7 +54,10 @@ export const LIMITS = {
   failuresPerQueue: 10_000,
   /** For each group and queue: order keys whose messages wait on disk. At it, the queue pauses. */
   parkedKeysPerQueue: 10_000,
-  /** What those two take in all replicas of a broker. From seven eighths of it, groups with an equal share pause. */
+  /**
+   * The memory of failed messages and parked keys, over all replicas of a broker. From seven eighths of it, the groups
+   * that take an equal share or more pause.
+   */
   failureBytes: 80 * MIB,
   /** Connected at once. */
   membersPerGroup: 1024,
@@ -62,7 +65,7 @@ export const LIMITS = {
   rememberedMembersPerGroup: 10_000,
   /** For each shard: members times queues. It never allows fewer than `membersPerGroup`. */
   rememberedMemberQueuesPerGroup: 1_000_000,
-  /** Of consumers that commit offsets: for each shard, and for each process that serves them. A member counts once for each topic. */
+  /** Consumers that commit offsets, for each shard and each process. A member counts once for each of its topics. */
   offsetMembers: 20_000,
   heldPulls: 50_000,
   /** For each such process: the queues of its members, and the retried and popped messages that they hold. */

@@ -75,7 +75,7 @@ export const OUTBOX_PRODUCER_BYTES = 20;
 /** The start of an outbox's producer id, which stays the same when its batch follows a moved key to another shard. */
 export const OUTBOX_PREFIX_BYTES = 8;
 
-/** Such a batch has been promised to its sender, so none of its messages may be refused, or lost in a failover. */
+/** An outbox's batch is already acknowledged, so none of its messages may be refused, or lost in a failover. */
 export function isFromOutbox({ sequence }: Pick<SendBatch, "sequence">): boolean {
   return sequence?.producer.length === OUTBOX_PRODUCER_BYTES;
 }
@@ -301,7 +301,7 @@ export interface ShardApi {
     subject: GroupRef | { readonly topic: TopicDefinition },
     request: MessageShape<Input>,
   ): Promise<MessageShape<Output>>;
-  /** One page of the figures of every topic and group. It waits for no commit. Release 0.1.0 lacks this and the next. */
+  /** One page of every topic's and group's figures. It waits for no commit. 0.1.0 lacks this and `countRunning`. */
   survey(token: string): Promise<ShardSurvey>;
   /** How many of the chosen failed messages are being tried right now. */
   countRunning(ref: GroupRef, selection: Selection): Promise<number>;

@@ -1,4 +1,4 @@
-/** A growing set of whole numbers from 0 that takes a bit for each where it is scattered, and nothing where it is not. */
+/** A growing set of whole numbers from 0. It keeps a bitmap for each partly filled block, and ranges of full ones. */
 import { RangeSet } from "./range-set.js";
 
 const BLOCK_BYTES = 512;

@@ -1,4 +1,4 @@
-/** The tokens of this much time make a portion, which is worth a timer. */
+/** Tokens are handed out in portions of this much time, since a timer for each token would cost too much. */
 const PORTION_MS = 10;
 /** A taker that is late by up to this catches up, so that slow timers and disks do not lower the rate. */
 const CATCH_UP_MS = 200;

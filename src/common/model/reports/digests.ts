@@ -1,4 +1,4 @@
-/** Boils a shard's report on a group down to what a diagnosis needs, and adds up several shards' digests. */
+/** Reduces a shard's report on a group to what a diagnosis needs, and adds up several shards' digests. */
 import { create } from "@bufbuild/protobuf";
 import { type GroupDigest, GroupDigestSchema } from "../../../../gen/gantry/peer/v1/survey_pb.js";
 import type { Abandoned, Blocker, GroupStatus } from "../../../../gen/gantry/v1/group_pb.js";

@@ -31,7 +31,7 @@ export function parseCertificates(file: NamedFile, text: string): X509Certificat
   try {
     if (blocks.length > 0) return blocks.map((block: string): X509Certificate => new X509Certificate(block));
   } catch {
-    // The same advice fits.
+    // A block that does not parse gets the same error as a missing one.
   }
   throw badFile(file, "is not a whole certificate in PEM form", "It should start with -----BEGIN CERTIFICATE-----.");
 }
