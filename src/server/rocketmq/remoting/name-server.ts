@@ -8,13 +8,12 @@ import { Rejection } from "./errors.js";
 import { BROKER_NAME, CLUSTER_NAME, DEAD_LETTER_PREFIX, groupOfRetryTopic, isReplyTopic } from "./names.js";
 import type { Request } from "./request.js";
 import type { Answer, FrontContext, Service } from "./service.js";
-import { REQUEST, RESPONSE } from "./wire/codes.js";
+import { READ_AND_WRITE, REQUEST, RESPONSE } from "./wire/codes.js";
 import { jsonBody } from "./wire/command.js";
 
 /** A producer whose topic has no route borrows this one's, with fewer queues, which would misplace its keys. */
 const FALLBACK_TOPIC = "TBW102";
 const NO_FALLBACK = `Gantry has no ${FALLBACK_TOPIC}. Create topics with: gantry topic create`;
-const READ_AND_WRITE = 6;
 
 function brokerData({ peer }: Request): object {
   return { cluster: CLUSTER_NAME, brokerName: BROKER_NAME, brokerAddrs: { 0: peer.brokerAddress } };

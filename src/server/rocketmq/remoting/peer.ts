@@ -20,8 +20,6 @@ export interface Peer {
   readonly closed: boolean;
   /** False while the client is behind with reading. Writing is then still possible, but adds to its buffer. */
   hasRoom(): boolean;
-  /** Resolves once there is room, or the connection has closed. */
-  untilRoom(): Promise<void>;
   /** Reads no more requests until the function that it returns is called, once. */
   pause(): () => void;
   /** Sends a one-way request. Nothing happens on a closed connection. */
@@ -33,5 +31,4 @@ export interface Peer {
    * connection is closed. Returns the function that removes it.
    */
   onClose(listener: () => void): () => void;
-  close(): void;
 }

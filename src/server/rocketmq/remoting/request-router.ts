@@ -84,7 +84,7 @@ export class RequestRouter {
     }
   }
 
-  /** A client that is not answered cannot tell its application why, so then the log does. */
+  /** A failure that gets no answer is logged instead, since the client cannot tell its application why. */
   fail(connection: Connection, command: Command, caught: unknown): void {
     const { logger, warnings } = this.context;
     const count = this.countOf(command);

@@ -10,6 +10,7 @@ import type { Group, GroupStatus } from "../../../../../gen/gantry/v1/group_pb.j
 import { Edge, type PositionSchema } from "../../../../../gen/gantry/v1/message_pb.js";
 import { quote } from "../../../../common/model/errors.js";
 import { invalidField } from "../../../api/checks.js";
+import { DEFAULT_RETRIES } from "../consumer/retry-limit.js";
 import { Rejection } from "../errors.js";
 import type { Request } from "../request.js";
 import type { Answer, FrontContext } from "../service.js";
@@ -18,7 +19,6 @@ import { jsonAnswer, offsetTableAnswer } from "./bodies.js";
 import { clampTime, type Lookups, type Place } from "./lookups.js";
 import { groupsNamed, visibleGroups } from "./visible.js";
 
-const DEFAULT_RETRIES = 16;
 /** mqadmin prints this as HIGHER_VERSION. Gantry does not keep a member's version. */
 const UNKNOWN_VERSION = 2 ** 31 - 1;
 

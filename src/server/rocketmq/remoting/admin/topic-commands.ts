@@ -12,12 +12,11 @@ import { Rejection } from "../errors.js";
 import { DEAD_LETTER_PREFIX, RETRY_PREFIX } from "../names.js";
 import type { Request } from "../request.js";
 import type { Answer, FrontContext } from "../service.js";
-import { RESPONSE } from "../wire/codes.js";
+import { READ_AND_WRITE, RESPONSE } from "../wire/codes.js";
 import { jsonAnswer, offsetTableAnswer } from "./bodies.js";
 import type { Lookups } from "./lookups.js";
 import { visibleGroups, visibleTopics } from "./visible.js";
 
-const READ_AND_WRITE = 6;
 const TOPICS_AT_ONCE_MAX = 10_000;
 
 /** Answers mqadmin's requests about topics, through Gantry's own API and so with its rights and audit log. */

@@ -5,7 +5,7 @@ import type { FrontContext } from "../service.js";
 
 /** A client with a namespace in its requests sees only that namespace's. */
 export function visibleTopics({ directory, access }: FrontContext, request: Request): string[] {
-  // Empty for a namespace that the server ignores.
+  // The namespace's prefix is what precedes any name in it. It is empty for a namespace that the server ignores.
   const prefix = request.groupOf("_").slice(0, -1);
   const isVisible = (topic: string): boolean =>
     topic.startsWith(prefix) && access.allows(request.principal, "inspect", { topic });

@@ -7,10 +7,10 @@ import { nameOfClient } from "../names.js";
 import type { Peer } from "../peer.js";
 import type { Request } from "../request.js";
 import { CLIENT_REQUEST } from "../wire/codes.js";
+import type { ConsumerContext } from "./context.js";
 import type { StartKind } from "./group-start.js";
 import { askRetriesMax } from "./retry-limit.js";
 import { RetryQueue } from "./retry-queue.js";
-import type { ConsumerContext } from "./context.js";
 import { type Subscriber, Subscription } from "./subscription.js";
 
 /** How long a client that gives a queue up waits for its last commit, so that the next owner starts after it. */
@@ -69,14 +69,14 @@ export class ClientGroup implements Subscriber {
     return subscription;
   }
 
-  /** For a topic that a client has taken from a message. It may have cut the namespace off. */
+  /** For a topic's name that the client has read from a message, and from which it may have removed the namespace. */
   subscriptionOfMessage(request: Request, topic: string): Subscription {
     const full = `${this.clientName.slice(0, this.clientName.indexOf("%") + 1)}${topic}`;
     const isCut = [...this.subscriptions.values()].some(({ clientTopic }) => clientTopic === full);
     return this.subscription(request, isCut ? full : topic);
   }
 
-  /** Asks the client once. An answer that comes after the wait still counts. */
+  /** Sets `retriesMax`. The client is asked only once, and an answer that comes after the wait still counts. */
   learnRetriesMax(): Promise<void> {
     const ask = async (): Promise<void> => {
       this.retriesMax = await askRetriesMax(this.peer, this.clientName, this.description?.clientId ?? this.memberName);
@@ -103,6 +103,13 @@ export class ClientGroup implements Subscriber {
 
   async commitsDone(): Promise<void> {
     if (this.commits.size > 0) await within(this.context.clock, LAST_COMMIT_MS, Promise.allSettled(this.commits));
+  }
+
+  /** A pull or a pop has failed. After a lasting refusal, the next one checks the group and joins it again. */
+  receiveFailed(topic: string, subscription: Subscription | undefined, caught: unknown): void {
+    if (!(caught instanceof GantryError)) return;
+    if (!caught.retryable && caught.code !== "INVALID_ARGUMENT") subscription?.refused(caught);
+    this.warn(topic, caught);
   }
 
   /** Logs a failure that will not pass by itself. Clients try again for ever, without telling their application. */

@@ -33,7 +33,7 @@ export class GroupStart {
     this.isOpen = true;
   }
 
-  /** The question names no group, and a later one may be for another group of the same client. */
+  /** Only the first question counts: it names no group, and a later one may be for another of the client's groups. */
   askedForTime(timeMs: number): void {
     if (this.isOpen) this.timeMs = timeMs;
     this.isOpen = false;
@@ -43,12 +43,12 @@ export class GroupStart {
     if (this.isOpen) this.end ??= { queue, offset };
   }
 
-  /** A seek asks for the end too, so only a first pull that is not below it shows a start there. */
+  /** A seek asks for the queue's end too. A pull below that end shows that the client did not mean to start there. */
   pulled(queue: number, offset: number): void {
     if (this.end?.queue === queue && offset < this.end.offset) this.end = undefined;
   }
 
-  /** In doubt it is the earliest message, which skips nothing. */
+  /** If the client's start is unknown, the group starts at the earliest message, which skips nothing. */
   async position(context: FrontContext, principal: Principal, topic: string): Promise<Position> {
     const { kind, timeMs, end } = this;
     if (timeMs !== undefined && !this.isKnown)

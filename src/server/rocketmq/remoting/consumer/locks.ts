@@ -1,15 +1,15 @@
 /** An orderly consumer locks a queue before it pulls it. The queue's shard keeps the lock. */
 import { LIMITS } from "../../../../common/model/limits.js";
+import { within } from "../../../../common/util/clock.js";
 import { checkCount } from "../../../api/checks.js";
 import { BROKER_NAME, groupOfRetryTopic } from "../names.js";
 import type { Request } from "../request.js";
 import type { Answer } from "../service.js";
 import { jsonBody } from "../wire/command.js";
-import { within } from "../../../../common/util/clock.js";
 import type { ClientGroup } from "./client-group.js";
 import type { Clients } from "./clients.js";
-import { checkClientId, checkWhole, objectsIn, textIn } from "./input.js";
 import type { ConsumerContext } from "./context.js";
+import { checkClientId, checkWhole, objectsIn, textIn } from "./input.js";
 
 /** Clients wait 1 s. */
 const ANSWER_MS = 700;
@@ -49,7 +49,7 @@ export class Locks {
     return release ? {} : { body: jsonBody({ lockOKMQSet }) };
   }
 
-  /** It never fails, since the client's other topics would lose their locks too. */
+  /** A failure grants nothing and is not thrown, or the client's other topics would lose their locks too. */
   private async changeTopic(
     request: Request,
     group: ClientGroup,

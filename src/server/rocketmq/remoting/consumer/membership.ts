@@ -1,17 +1,17 @@
 /** Heartbeats, and the list of a group's clients by which they divide the queues. */
 import { GantryError } from "../../../../common/model/errors.js";
-import { groupOfRetryTopic } from "../names.js";
+import { within } from "../../../../common/util/clock.js";
 import { Rejection } from "../errors.js";
+import { groupOfRetryTopic } from "../names.js";
 import type { Request } from "../request.js";
 import { type Answer, SILENCE } from "../service.js";
 import { RESPONSE } from "../wire/codes.js";
 import { jsonBody } from "../wire/command.js";
-import { within } from "../../../../common/util/clock.js";
 import type { ClientGroup } from "./client-group.js";
 import type { Clients } from "./clients.js";
+import type { ConsumerContext } from "./context.js";
 import type { StartKind } from "./group-start.js";
 import { checkClientId, type JsonObject, objectIn, objectsIn, textIn } from "./input.js";
-import type { ConsumerContext } from "./context.js";
 import { checkedFilter, type Subscription } from "./subscription.js";
 
 /** Clients wait 3 s for these answers, and some close the connection after a timeout. */

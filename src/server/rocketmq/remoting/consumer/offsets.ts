@@ -8,12 +8,12 @@ import type { Answer } from "../service.js";
 import { RESPONSE } from "../wire/codes.js";
 import type { ClientGroup } from "./client-group.js";
 import type { Clients } from "./clients.js";
+import { type ConsumerContext, throughFailover } from "./context.js";
 import { type GroupStart, isYoung } from "./group-start.js";
 import { clamped, whole } from "./input.js";
-import { type ConsumerContext, throughFailover } from "./context.js";
 import type { Subscription } from "./subscription.js";
 
-/** Clients wait 3 s for most answers. A commit has no answer that matters, and the last one is not repeated. */
+/** Clients wait 3 s for most answers. They do not wait for a commit, and never repeat their last one. */
 const FAILOVER_MS = { question: 2500, start: 10_000, commit: 10_000 };
 const NO_OFFSET: Answer = { code: RESPONSE.notFound, remark: "The group has no offset in this queue yet." };
 
@@ -106,7 +106,8 @@ export class OffsetRequests {
     const position = subscription.position(queue);
     const { isStale, abandoned } = position;
     if (isStale || (abandoned && offset > abandoned.from && offset <= abandoned.through)) return;
-    // A push consumer that goes back is a queue's former owner. A pull consumer means it, if it is going back itself.
+    // A backward commit of a push consumer is from the queue's former owner, and is ignored. That of a pull consumer
+    // rewinds the group, but only if the offset is also behind that client's own last commit.
     const goesBack =
       position.committed === undefined ? offset >= (position.firstPull ?? 0) : offset < position.committed;
     const commit = { queue, offset, isPush: isPush === true, mayRewind: isPush === false && goesBack };
@@ -126,7 +127,7 @@ export class OffsetRequests {
     );
   }
 
-  /** These questions name no group. */
+  /** A question about offsets names no group, so it may concern any of the connection's subscriptions to the topic. */
   private startsOn(request: Request): GroupStart[] {
     return [...this.clients.groupsOf(request.peer)]
       .flatMap(({ subscriptions }) => [...subscriptions.values()])

@@ -1,7 +1,6 @@
 /** Pop: the broker divides the messages, and the client settles each one. Such a client is a member like any other. */
 import { create } from "@bufbuild/protobuf";
 import { AckRequestSchema, ExtendRequestSchema } from "../../../../../gen/gantry/v1/consumer_pb.js";
-import { GantryError } from "../../../../common/model/errors.js";
 import { LIMITS } from "../../../../common/model/limits.js";
 import type { GroupName } from "../../../api/consumer/offset-api.js";
 import { Rejection } from "../errors.js";
@@ -13,11 +12,11 @@ import { RESPONSE } from "../wire/codes.js";
 import { jsonBody } from "../wire/command.js";
 import type { ClientGroup } from "./client-group.js";
 import type { Clients } from "./clients.js";
+import type { ConsumerContext } from "./context.js";
 import { clamped, textIn, whole } from "./input.js";
 import type { Popped } from "./popped-messages.js";
 import { BATCH_MESSAGES_MAX } from "./pulls.js";
 import { failLease } from "./retry-limit.js";
-import type { ConsumerContext } from "./context.js";
 import type { Subscription } from "./subscription.js";
 
 const ANY_QUEUE = -1;
@@ -25,8 +24,8 @@ const ANY_QUEUE = -1;
 const WAIT_MS = { min: 500, max: 20_000 };
 /**
  * When a message fails at or past the client's `maxReconsumeTimes`, and was born over 4 hours ago, the Java client
- * acknowledges it as if it had succeeded. That would leave no dead letter. So on such an attempt a message is shown as no
- * older than this. The client holds a message for 5 minutes at most.
+ * acknowledges it as if it had succeeded. That would leave no dead letter. So on such an attempt a message is shown as
+ * no older than this, which leaves half an hour for the listener.
  */
 const LAST_ATTEMPT_AGE_MS_MAX = 3.5 * 3_600_000;
 
@@ -68,9 +67,7 @@ export class Pops {
       subscription.start.kind = request.fields.initMode === "0" ? "first" : "last";
       return await this.poll(request, group, subscription);
     } catch (caught) {
-      if (!(caught instanceof GantryError)) throw caught;
-      if (!caught.retryable && caught.code !== "INVALID_ARGUMENT") subscription?.refused(caught);
-      group.warn(topic, caught);
+      group.receiveFailed(topic, subscription, caught);
       throw caught;
     }
   }

@@ -1,5 +1,4 @@
 /** Answers pulls: of a group's queue, of a queue without a group, and of the retry topic. */
-import { GantryError } from "../../../../common/model/errors.js";
 import type { FetchedMessages, QueueReadInit } from "../../../api/consumer/offset-api.js";
 import { Rejection } from "../errors.js";
 import { offsetIdOf } from "../messages/hosts.js";
@@ -11,8 +10,8 @@ import type { Answer } from "../service.js";
 import { RESPONSE } from "../wire/codes.js";
 import type { ClientGroup } from "./client-group.js";
 import type { Clients } from "./clients.js";
-import { checkWhole, clamped, whole } from "./input.js";
 import { type ConsumerContext, throughFailover } from "./context.js";
+import { checkWhole, clamped, whole } from "./input.js";
 import type { QueuePosition, Subscription } from "./subscription.js";
 
 /** The bits of a pull's `sysFlag`. */
@@ -36,6 +35,7 @@ function answerOf(offset: number, { next, earliest, end, isMoved }: Outcome, rec
   return { code, fields };
 }
 
+/** Remembers which offsets the client has been told to abandon, so that its late commits of them are ignored. */
 function noteMove(position: QueuePosition, offset: number, fetched: FetchedMessages): FetchedMessages {
   const { abandoned } = position;
   const { isMoved, next } = fetched;
@@ -77,9 +77,7 @@ export class Pulls {
       if (fetched.isMoved) group.rebalanceAfter(RESTART_MS);
       return this.deliver(request, read, fetched);
     } catch (caught) {
-      if (!(caught instanceof GantryError)) throw caught;
-      if (!caught.retryable && caught.code !== "INVALID_ARGUMENT") subscription?.refused(caught);
-      group.warn(topic, caught);
+      group.receiveFailed(topic, subscription, caught);
       throw caught;
     }
   }

@@ -10,7 +10,7 @@ import { CLIENT_REQUEST } from "../wire/codes.js";
 
 /** Clients do not send their listener's error. */
 const LISTENER_FAILED = "The consumer's listener failed.";
-const DEFAULT_RETRIES = ROCKETMQ_ATTEMPTS - 1;
+export const DEFAULT_RETRIES: number = ROCKETMQ_ATTEMPTS - 1;
 const ASK_TIMEOUT_MS = 30_000;
 /** The client's report is not standard JSON, so this setting is found in its text. */
 const RETRIES_SETTING = /"maxReconsumeTimes":"?(-?\d{1,10})/;
@@ -23,7 +23,7 @@ export interface Failure {
   readonly retriesMax: number | undefined;
 }
 
-/** A pop does not carry the client's limit, but the client reports its settings on request. Undefined if it does not. */
+/** A pop does not carry the client's limit, so this asks the client for its settings. Undefined if it reports none. */
 export async function askRetriesMax(peer: Peer, consumerGroup: string, clientId: string): Promise<number | undefined> {
   const fields = { consumerGroup, clientId, jstackEnable: false };
   const report = await peer.call(CLIENT_REQUEST.consumerReport, { fields }, ASK_TIMEOUT_MS);

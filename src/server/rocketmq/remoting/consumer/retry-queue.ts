@@ -7,8 +7,8 @@ import { create } from "@bufbuild/protobuf";
 import { AckRequestSchema, ReleaseRequestSchema } from "../../../../../gen/gantry/v1/consumer_pb.js";
 import type { ReceivedMessage } from "../../../../../gen/gantry/v1/message_pb.js";
 import { LIMITS } from "../../../../common/model/limits.js";
-import type { Principal } from "../../../api/access/access.js";
 import { within } from "../../../../common/util/clock.js";
+import type { Principal } from "../../../api/access/access.js";
 import type { ConsumerContext } from "./context.js";
 import type { Subscription } from "./subscription.js";
 

@@ -4,6 +4,7 @@ import type { FrontContext, Handler, Service } from "../service.js";
 import { REQUEST } from "../wire/codes.js";
 import { ClientLists } from "./client-lists.js";
 import { Clients } from "./clients.js";
+import { Allowance, type ConsumerContext } from "./context.js";
 import { HeldRequests } from "./held-requests.js";
 import { Locks } from "./locks.js";
 import { Membership } from "./membership.js";
@@ -11,7 +12,6 @@ import { OffsetRequests } from "./offsets.js";
 import { Pops } from "./pops.js";
 import { Pulls } from "./pulls.js";
 import { SendBacks } from "./send-backs.js";
-import { Allowance, type ConsumerContext } from "./context.js";
 
 export function consumerService(front: FrontContext): Service {
   const context: ConsumerContext = {

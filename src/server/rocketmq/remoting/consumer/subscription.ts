@@ -10,16 +10,16 @@ import type { Poller } from "../../../api/consumer/poll-api.js";
 import { EXPRESSION_CHARACTERS_MAX, toFilter, wantedGroup } from "../../groups.js";
 import { delayOfLevel } from "../messages/properties.js";
 import type { ClientList, Listed } from "./client-lists.js";
+import type { ConsumerContext } from "./context.js";
 import { GroupStart } from "./group-start.js";
 import { PoppedMessages } from "./popped-messages.js";
-import type { ConsumerContext } from "./context.js";
 
 /** RocketMQ's first retry waits for level 3, and each further one for the next level. */
 const BACKOFF_MS: readonly bigint[] = Array.from({ length: 16 }, (_, retry) => BigInt(delayOfLevel(3 + retry)));
 
 /** What a subscription needs of its client. */
 export interface Subscriber {
-  /** Together, the member that operators see. */
+  /** The id and the name of the member that operators see. */
   readonly memberId: string;
   readonly memberName: string;
 }
@@ -32,8 +32,8 @@ export interface QueuePosition {
   /** Its offset is from a group or a topic that has been deleted. */
   isStale?: boolean;
   /**
-   * It was told to start again, but goes on committing its old offset for a while. That lies above what it has pulled
-   * since, which ends at `from`, and is at most `through`.
+   * A client that was told to start again goes on committing its old offset for a while. So commits in `(from, through]`
+   * are ignored: `from` is where its pulls since then have got to, and `through` is the offset that it had before.
    */
   abandoned?: { from: number; readonly through: number };
   /** When a shard last confirmed its lock, by the monotonic clock. */
@@ -59,7 +59,7 @@ export class Subscription {
   isDeclared: boolean = false;
   /** It has asked for the group's offset, or committed one. */
   usesOffsets: boolean = false;
-  /** What its pulls say of it, for the time before its first heartbeat. */
+  /** Whether the client's pulls look like a push consumer's. Used until its first heartbeat says so. */
   seemsPush: boolean | undefined;
   isPopping: boolean = false;
   listing: { readonly list: ClientList; readonly member: Listed } | undefined;
@@ -82,7 +82,7 @@ export class Subscription {
     this.popped = new PoppedMessages(context.entries);
   }
 
-  /** It is a member of its group, whose filter it has been found to share. */
+  /** The client is a member of the group, and its filter has been found to be the group's. */
   get isJoined(): boolean {
     return this.poller !== undefined;
   }
@@ -126,7 +126,7 @@ export class Subscription {
     return checked;
   }
 
-  /** Its polls give retries, or every message if it pops. */
+  /** Joins the group. The poller gives every message to a client that pops, and only retries to any other. */
   join(principal: Principal): Promise<Poller> {
     if (this.joining) return this.joining;
     const drop = (caught: unknown): void => void (this.joining === joining && this.refused(GantryError.from(caught)));
@@ -143,7 +143,7 @@ export class Subscription {
     return (this.joining = joining);
   }
 
-  /** A call has failed in a way that makes what was checked out of date. */
+  /** The shard has refused this member, so its next call has to join again, and perhaps create the group. */
   refused({ code }: GantryError): void {
     if (code === "GROUP_NOT_FOUND" || code === "TOPIC_NOT_FOUND") this.forgetGroup();
     else this.leave("stopped");
@@ -163,7 +163,7 @@ export class Subscription {
     if (isPopping) this.unlist();
   }
 
-  /** Ends its leases. It joins again when it needs to. */
+  /** Leaves the group, which ends the member's leases. The next pull or pop joins again. */
   leave(reason: "lost" | "stopped"): void {
     this.poller?.leave(reason);
     this.poller = this.joining = undefined;

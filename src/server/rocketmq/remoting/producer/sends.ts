@@ -1,4 +1,5 @@
 /** Stores what producers send. The sends of one turn share a batch, whichever connections they came by. */
+import { totalBytes } from "../../../../common/model/encoding/message-scan.js";
 import type { Receipt, SendOutcome } from "../../../../common/model/encoding/send-results.js";
 import { formatMessageId } from "../../../../common/model/ids.js";
 import { invalidField } from "../../../api/checks.js";
@@ -7,7 +8,6 @@ import { offsetIdOf, offsetIdsOf } from "../messages/hosts.js";
 import { PROPERTY } from "../messages/properties.js";
 import type { Request } from "../request.js";
 import type { Answer, FrontContext } from "../service.js";
-import { totalBytes } from "../../../../common/model/encoding/message-scan.js";
 import { toIncoming } from "./incoming.js";
 import { recallHandleOf } from "./recall.js";
 import { receiptsOf, type SendFlow } from "./send-flow.js";

@@ -45,7 +45,7 @@ export class Transactions {
     });
   }
 
-  /** A heartbeat does not say which producers have transactions. Any may have to answer for one that has gone. */
+  /** Registers every producer for check-backs: a heartbeat does not say which of them use transactions. */
   heartbeat(request: Request, producers: unknown): void {
     if (!Array.isArray(producers)) return;
     for (const producer of producers.slice(0, GROUPS_PER_CONNECTION_MAX) as ({ groupName?: unknown } | null)[]) {

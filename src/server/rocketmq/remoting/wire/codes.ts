@@ -78,6 +78,9 @@ export const RESPONSE = {
   illegalOperation: 604,
 } as const;
 
+/** A topic's `perm`: 4 is read, and 2 is write. */
+export const READ_AND_WRITE = 6;
+
 /** The bits of a message's `sysFlag`. */
 export const SYS_FLAG = {
   compressed: 0x1,

@@ -54,7 +54,6 @@ export class Connection implements Peer {
   private unfinishedBudget: HeldBytes;
   private readonly calls: Map<number, (response: Command | undefined) => void> = new Map();
   private readonly closeListeners: Set<() => void> = new Set();
-  private roomListeners: (() => void)[] = [];
   private output: Buffer[] = [];
   private sentListeners: (() => void)[] = [];
   private outputBytes: number = 0;
@@ -96,11 +95,6 @@ export class Connection implements Peer {
 
   hasRoom(): boolean {
     return !this.closed && this.socket.writableLength + this.outputBytes < ROOM_BYTES;
-  }
-
-  untilRoom(): Promise<void> {
-    if (this.closed || this.hasRoom()) return Promise.resolve();
-    return new Promise((resolve) => this.roomListeners.push(resolve));
   }
 
   pause(): () => void {
@@ -213,14 +207,7 @@ export class Connection implements Peer {
     if (this.socket.destroyed) return;
     this.owner.responseBytes.change(this.unsent, this.socket.writableLength - this.unsent.bytes);
     this.adjustFlow();
-    if (this.roomListeners.length > 0 && this.hasRoom()) this.announceRoom();
   };
-
-  private announceRoom(): void {
-    const listeners = this.roomListeners;
-    this.roomListeners = [];
-    for (const listener of listeners) listener();
-  }
 
   private adjustFlow(): void {
     const shouldPause = this.pauses > 0 || this.socket.writableLength >= 2 * ROOM_BYTES;
@@ -247,7 +234,6 @@ export class Connection implements Peer {
     this.unfinishedBudget.release(this.unfinished);
     this.owner.responseBytes.release(this.unsent);
     for (const finish of [...this.calls.values()]) finish(undefined);
-    this.announceRoom();
     for (const listener of [...this.closeListeners]) listener();
     this.closeListeners.clear();
   }
