@@ -80,6 +80,27 @@ describeWith(["chromium"], "an operator in the console", () => {
     expect(topic).toMatchObject({ queues: 9, retentionMs: 7 * 86_400_000, maxAgeMs: 1_800_000 });
   });
 
+  it("rebalances a topic after a preview, and names a refused setting as its form does", async () => {
+    await client.admin.createTopic({ name: "spread", queues: 2 });
+    await visit("topics/spread?tab=settings");
+    await button("Rebalance").click();
+    await fill("Queues", "5");
+    await shows("The order keys of spread would use 5 queues", "dialog");
+    expect(await client.admin.describeTopic("spread")).toMatchObject({ queues: 2 });
+    await button("Rebalance", dialog()).click();
+    await shows("now use 5 queues", "dialog");
+    await submit("Close");
+    expect(await client.admin.describeTopic("spread")).toMatchObject({ queues: 5 });
+
+    await client.admin.createGroup({ topic: "spread", name: "g" });
+    await visit("groups/spread/g?tab=settings");
+    await button("Edit").click();
+    await fill("Max lease", "1s");
+    await button("Save", dialog()).click();
+    await shows("Max lease: 1s is less than Ack timeout, which is 30s.", "dialog");
+    await submit("Cancel");
+  });
+
   it("goes to a time, shares the place, pages forward without holes, and pauses the tail", async () => {
     const send = (prefix: string, length: number) =>
       Promise.all(

@@ -91,14 +91,14 @@ function Backlog({ group, status, query }: { group: Group; status: GroupStatus; 
       </Card>
       {status.emitted + status.outbox > 0n && (
         <Card title="Emitted with acknowledgements">
-          <Table
-            rows={[status]}
-            keyOf={() => "all"}
-            columns={[
-              { title: "Since the leaders took over", count: ({ emitted }) => emitted },
-              { title: "On their way to other shards", count: ({ outbox }) => outbox },
-            ]}
-          />
+          <div class="padded">
+            <Facts
+              of={{
+                "Since the leaders took over": count(status.emitted),
+                "On their way to other shards": count(status.outbox),
+              }}
+            />
+          </div>
         </Card>
       )}
       <Card title="Members">

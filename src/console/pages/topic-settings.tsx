@@ -1,6 +1,9 @@
 import type { VNode } from "preact";
+import { useState } from "preact/hooks";
 import { Admin } from "../../../gen/gantry/v1/admin_pb.js";
 import type { Topic } from "../../../gen/gantry/v1/topic_pb.js";
+import { LIMITS } from "../../common/model/limits.js";
+import { describeRebalance } from "../../common/model/reports/outcomes.js";
 import { topicLosses, type TopicSource } from "../../common/model/reports/update-losses.js";
 import { currentValue, protoFields, TOPIC_SETTINGS } from "../../common/model/settings.js";
 import { counted } from "../../common/util/count-text.js";
@@ -9,8 +12,9 @@ import { offsetsAt } from "../data/messages.js";
 import { may, mayCreateTopics } from "../data/rights.js";
 import { go, link } from "../data/route.js";
 import { changedSettings, type Texts } from "../data/setting-text.js";
+import { useQuery } from "../data/use-query.js";
 import { ActionButton, field, textsOf } from "../parts/action.js";
-import { Card, Facts } from "../parts/layout.js";
+import { Card, Facts, When } from "../parts/layout.js";
 import { settingFacts } from "../parts/setting-facts.js";
 import { EditSettings, Field, SettingFields } from "../parts/setting-form.js";
 
@@ -51,25 +55,37 @@ export function CreateTopic(): VNode {
   );
 }
 
-function Rebalance({ topic, allowed }: { topic: string; allowed: boolean }): VNode {
-  const run = async (form: FormData): Promise<VNode> => {
-    const asked = field(form, "queues");
-    const request = { topic, queues: asked === "" ? undefined : Number(asked) };
-    const { queues, shards, stayingKeys, unmovedShards } = await call(Admin.method.rebalanceTopic, request);
-    return (
-      <p>
-        Order keys now use {counted(queues, "queue")} on {counted(shards.length, "shard")}.
-        {stayingKeys > 0 && ` Left in place, for a delayed or half message: ${counted(stayingKeys, "key")}.`}
-        {unmovedShards.length > 0 && ` No key could move from ${counted(unmovedShards.length, "shard")}.`}
-      </p>
-    );
-  };
+async function rebalance(topic: string, queues: string, dryRun: boolean): Promise<string> {
+  const request = { topic, queues: queues === "" ? undefined : Number(queues), dryRun };
+  return describeRebalance(topic, await call(Admin.method.rebalanceTopic, request), dryRun).join(" ");
+}
+
+function RebalanceFields({ topic, queuesNow }: { topic: string; queuesNow: number }): VNode {
+  const [queues, setQueues] = useState("");
+  const preview = useQuery(() => rebalance(topic, queues, true), [topic, queues]);
   return (
-    <ActionButton allowed={allowed} label="Rebalance" title={`Rebalance ${topic}?`} run={run}>
+    <>
       <p>Order keys are spread over all of today's shards and queues, and each keeps its order. It cannot be undone.</p>
       <Field label="Queues">
-        <input name="queues" type="number" min={1} placeholder="Enough to use every shard" />
+        <input
+          name="queues"
+          type="number"
+          min={queuesNow}
+          max={LIMITS.queuesPerTopic}
+          placeholder="Enough to use every shard"
+          onInput={({ currentTarget: input }) => input.validity.valid && setQueues(input.value)}
+        />
       </Field>
+      <When loaded={preview}>{(text) => <strong role="status">{text}</strong>}</When>
+    </>
+  );
+}
+
+function Rebalance({ settings: { name, queues }, allowed }: { settings: Topic; allowed: boolean }): VNode {
+  const run = async (form: FormData): Promise<VNode> => <p>{await rebalance(name, field(form, "queues"), false)}</p>;
+  return (
+    <ActionButton allowed={allowed} label="Rebalance" title={`Rebalance ${name}?`} run={run}>
+      <RebalanceFields topic={name} queuesNow={queues!} />
     </ActionButton>
   );
 }
@@ -93,7 +109,7 @@ export function TopicSettings({ settings }: { settings: Topic }): VNode {
       <EditSettings name={topic} allowed={allowed} losses={losses} save={save}>
         <SettingFields settings={TOPIC_SETTINGS} current={settings} />
       </EditSettings>
-      <Rebalance topic={topic} allowed={allowed} />
+      <Rebalance settings={settings} allowed={allowed} />
       <ActionButton allowed={allowed} label="Purge" look="danger" title={`Purge ${topic}?`} typed={topic} run={purge}>
         <p>Every enqueued message is removed for good, even if a group has yet to process it.</p>
       </ActionButton>

@@ -20,12 +20,7 @@ function Topics({ topic, otherTopics, otherMessages }: Transaction): VNode {
   return (
     <>
       <UserText text={[topic, ...otherTopics].join(", ")} />
-      {otherMessages > 0 && (
-        <>
-          {" "}
-          <Badge tone="info">{otherMessages + 1} messages</Badge>
-        </>
-      )}
+      {otherMessages > 0 && <p class="muted">{otherMessages + 1} messages</p>}
     </>
   );
 }

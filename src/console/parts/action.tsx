@@ -1,6 +1,8 @@
 import type { VNode } from "preact";
 import { useEffect, useId, useLayoutEffect, useRef, useState } from "preact/hooks";
 import { GantryError } from "../../common/model/errors.js";
+import { renameFields } from "../../common/model/reports/field-names.js";
+import { GROUP_SETTINGS, type Setting, TOPIC_SETTINGS } from "../../common/model/settings.js";
 import { refresh } from "../data/use-query.js";
 import { type Parent, Problem } from "./layout.js";
 
@@ -18,6 +20,7 @@ interface ActionProps extends Parent {
   run: (form: FormData) => Promise<string | VNode>;
 }
 
+const SETTINGS: readonly Setting[] = [...TOPIC_SETTINGS, ...GROUP_SETTINGS];
 const LATE_FAILURES_MAX = 3;
 const NOTICE_MS = 6000;
 let noticeTimer: number | undefined;
@@ -34,9 +37,15 @@ export function notDone(reason: string, hint?: string): GantryError {
   return new GantryError("INVALID_ARGUMENT", reason, { hint });
 }
 
+/** Names a setting as its form does. */
+function withLabels({ code, reason, hint }: GantryError): GantryError {
+  const labelOf = (flag: string): string | undefined => SETTINGS.find((setting) => setting.flag === flag)?.label;
+  return new GantryError(code, code === "INVALID_FILTER" ? reason : renameFields(reason, labelOf), { hint });
+}
+
 function Refusal({ error }: { error: GantryError }): VNode {
   return (
-    <Problem error={error}>
+    <Problem error={withLabels(error)}>
       {error.outcomeUnknown && "It may still have been done: check before you try again."}
     </Problem>
   );

@@ -27,7 +27,7 @@ it("sets and removes a group's limits, and shows them and its deferrals, also in
   expect(page).not.toMatch(/failed_attempts_total{.*} [1-9]/);
   const report = await run("group describe partner");
   for (const part of [
-    /Rate limit:? +2\n/,
+    /Rate limit:? +2 a second\n/,
     /Max in flight:? +10\n/,
     /DEFERRED/,
     /deferred for \d/,

@@ -2,6 +2,7 @@
 import type { Blocker, Group, GroupDescription, QueueBacklog } from "../../../client/index.js";
 import { BACKLOG_COUNTS } from "../../../common/model/reports/backlog-rows.js";
 import { GROUP_SETTINGS, type Setting } from "../../../common/model/settings.js";
+import { formatCount } from "../../../common/util/count-text.js";
 import { type Cell, fields, table } from "../../output/output.js";
 import { formatAge, formatWait, shorten } from "../../output/text.js";
 import { settingFields } from "../setting-flags.js";
@@ -29,6 +30,7 @@ export function settingLines(group: Group): string[] {
     Tags: group.tags.join(","),
     Filter: group.filter,
     ...settingFields(GROUP_FLAGS, group),
+    "Rate limit": group.rateLimit ? `${formatCount(group.rateLimit)} a second` : "",
   });
 }
 

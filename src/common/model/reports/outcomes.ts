@@ -27,3 +27,27 @@ export function describeSeek(moves: readonly Move[]): string {
   if (total("unblocked") === 0) return `${replays} and ${skips}`;
   return `${replays}, ${skips}, and ends the block on ${counted(total("unblocked"), "sequence")}`;
 }
+
+interface Rebalance {
+  readonly queuesBefore: number;
+  readonly queues: number;
+  readonly shards: readonly unknown[];
+  readonly stayingKeys: number;
+  readonly unmovedShards: readonly number[];
+}
+
+export function describeSpread({ queues, shards }: Rebalance): string {
+  return `${counted(queues, "queue")} on ${counted(shards.length, "shard")}`;
+}
+
+export function describeRebalance(name: string, result: Rebalance, dryRun: boolean): string[] {
+  const { queuesBefore, queues, stayingKeys, unmovedShards } = result;
+  const verb = queues === queuesBefore ? "already use" : dryRun ? "would use" : "now use";
+  const lines = [`The order keys of ${name} ${verb} ${describeSpread(result)}.`];
+  if (stayingKeys > 0) lines.push(`Left in place, for a delayed or half message: ${counted(stayingKeys, "key")}.`);
+  for (const shard of unmovedShards)
+    lines.push(`Shard ${shard} kept all its keys: its delayed and half messages could not be read in time.`);
+  if (!dryRun && queues > queuesBefore)
+    lines.push("Each group finishes a key in its old queue before it starts the new one.");
+  return lines;
+}
