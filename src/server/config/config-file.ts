@@ -1,5 +1,5 @@
 /** Reads a YAML or JSON config file into keys and texts. Each keeps its line number, for error messages. */
-import { isMap, isScalar } from "yaml";
+import { isMap, isScalar, isSeq } from "yaml";
 import { quote } from "../../common/model/errors.js";
 import { readYamlFile, refuse } from "./yaml-file.js";
 
@@ -9,6 +9,8 @@ export interface FileEntry {
   readonly key: string;
   /** As it was written, so that YAML's guesses at types change nothing. Undefined for null. */
   readonly text: string | undefined;
+  /** It was written as a list. `text` then has the items with commas between them. */
+  readonly isList: boolean;
   /** The file and line, for messages. */
   readonly origin: string;
 }
@@ -29,9 +31,11 @@ export async function readConfigFile(path: string): Promise<FileEntry[]> {
 
   return contents.items.map(({ key, value }): FileEntry => {
     const origin = originAt(key.range[0]);
-    if (!isScalar(key) || !isScalar(value)) {
+    const items = isSeq(value) ? value.items : [value];
+    if (!isScalar(key) || !items.every((item) => isScalar(item))) {
       throw refuse(`${origin}: ${quote(String(key))} needs one plain value.`, `Settings are not nested. ${shape}`);
     }
-    return { key: key.source, text: value.value === null ? undefined : value.source, origin };
+    const text = items.every((item) => item.value === null) ? undefined : items.map((item) => item.source).join(",");
+    return { key: key.source, text, isList: isSeq(value), origin };
   });
 }

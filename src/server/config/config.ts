@@ -48,7 +48,7 @@ function layerOf(
 async function fileLayer(names: readonly SettingName[], path: string): Promise<Layer> {
   const { readConfigFile } = await import("./config-file.js");
   const layer: Layer = new Map();
-  for (const { key, text, origin } of await readConfigFile(path)) {
+  for (const { key, text, isList, origin } of await readConfigFile(path)) {
     const name = matchName(key, names);
     if (!name) {
       const hint = suggestName(key, names);
@@ -56,6 +56,9 @@ async function fileLayer(names: readonly SettingName[], path: string): Promise<L
     }
     if (layer.has(name)) {
       throw new GantryError("INVALID_ARGUMENT", `${origin}: ${name} is set twice.`, { hint: "Keep one of them." });
+    }
+    if (isList && !serverSettingOf(name).type.isList) {
+      throw new GantryError("INVALID_ARGUMENT", `${origin}: ${name} takes no list.`, { hint: "Give it one value." });
     }
     if (text === undefined && serverSettingOf(name).mayBeBlank) continue;
     layer.set(name, { text: text ?? "", origin: `${origin}, ${name}`, base: dirname(path) });

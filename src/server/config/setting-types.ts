@@ -13,6 +13,8 @@ export interface SettingType<Value> {
   parse(text: string): Value;
   /** A relative path in a config file starts from that file's folder. */
   readonly isPath?: boolean;
+  /** It takes items with commas between them, and in a config file also a list. */
+  readonly isList?: boolean;
 }
 
 /** A type that `startServer` can take too. */
@@ -50,7 +52,7 @@ export function listOf<Item>(
   placeholder: string,
   item: Pick<SettingType<Item>, "parse">,
 ): SettingType<readonly Item[]> {
-  return { placeholder, parse: (text) => text.split(",").map((one) => item.parse(one)) };
+  return { placeholder, isList: true, parse: (text) => text.split(",").map((one) => item.parse(one)) };
 }
 
 export function oneOf<const Choice extends string>(

@@ -36,6 +36,8 @@ it("puts a flag over the environment, and that over the file", async () => {
 it("takes a list of origins from the file, the environment or a flag", async () => {
   const httpOrigins = ["https://a.example", "http://localhost:5173"];
   expect(await load(`httpOrigins: ${httpOrigins.join()}`)).toMatchObject({ httpOrigins });
+  expect(await load(JSON.stringify({ httpOrigins }))).toMatchObject({ httpOrigins });
+  expect(await load(`httpOrigins:\n- ${httpOrigins.join("\n- ")}`)).toMatchObject({ httpOrigins });
   expect(await load("{}", {}, { GANTRY_HTTP_ORIGINS: httpOrigins.join(", ") })).toMatchObject({ httpOrigins });
   await expect(load("{}", { httpOrigins: "*" })).rejects.toThrow(/--http-origins.*not an origin/);
 });
@@ -72,6 +74,8 @@ it.each([
   ["segmentSize: 16MB", /multiple of 8KiB/],
   ["advertise: 0.0.0.0:7440", /cannot be dialled/],
   ["listen: 7440", /has no host/],
+  ["data: [a, b]", /line 1: data takes no list/],
+  ["httpHosts: [[a]]", /not nested/],
   ["log:\n  level: info", /not nested/],
   ['{"data": "a"', /not valid YAML or JSON/],
   ["data=a", /no keys and values/],
