@@ -101,6 +101,21 @@ describeWith(["chromium"], "an operator in the console", () => {
     await submit("Cancel");
   });
 
+  it("seeks one queue to an offset, and leaves the other", async () => {
+    const group = { topic: "replay", name: "g" };
+    await client.admin.createTopic({ name: group.topic, queues: 2 });
+    await client.admin.createGroup(group);
+    for (const queue of [0, 1, 1]) await client.producer().send(group.topic, { body: "a", queue });
+    await visit("groups/replay/g");
+    await button("Seek").click();
+    await dialog().getByRole("combobox").selectOption("offset");
+    await fill("Queue", "1");
+    await fill("Offset", "1");
+    await shows("skips 1 message", "dialog");
+    await submit("Seek");
+    expect((await client.admin.describeGroup(group)).status.queues).toMatchObject([{ offset: 0 }, { offset: 1 }]);
+  });
+
   it("goes to a time, shares the place, pages forward without holes, and pauses the tail", async () => {
     const send = (prefix: string, length: number) =>
       Promise.all(
