@@ -31,11 +31,10 @@ it.each<[string, () => Promise<unknown>, string]>([
   ],
   [
     "gantry find",
-    () =>
-      admin
-        .findMessages({ topic, orderKey: "k", since: new Date(2), until: new Date(1) })
-        [Symbol.asyncIterator]()
-        .next(),
+    () => {
+      const found = admin.findMessages({ topic, orderKey: "k", since: new Date(2), until: new Date(1) });
+      return found[Symbol.asyncIterator]().next();
+    },
     "--until: it is before --since. Swap them, or leave one out.",
   ],
   [
