@@ -12,7 +12,6 @@ import {
   copyBytes,
   copyWords,
   DELIMITED,
-  delimitedBytes,
   type EncodedResponse,
   fieldTag,
   VARINT,
@@ -59,6 +58,7 @@ export const RECEIVED_TAGS = {
 /** The framing and header of one run, and the member and shard of one response, at their longest. */
 const RUN_OVERHEAD_BYTES_MAX = 90;
 const MEMBER_BYTES_MAX = 48;
+const RUN_HEADER_BYTES_USUAL = 36;
 /** A smaller slice is copied beside its header, which costs less than a write of its own. */
 const UNCOPIED_BYTES_MIN = 8 * 1024;
 /** The framing and the broker's fields of one message, at their longest. */
@@ -168,17 +168,9 @@ function writeNumber(target: Buffer, position: number, tag: number, value: numbe
 function writeRunHeader(target: Buffer, position: number, slice: LeasedSlice): number {
   const { queue, firstOffset, count, storedAtMs, epoch, firstSerial, firstLease, attempt, start, end } = slice;
   const { leaseEndsAtMs = 0, priority = 0, sentAtMs = 0 } = slice;
-  const placeBytes = varintBytes(queue) + varintBytes(firstOffset) + varintBytes(count) + varintBytes(storedAtMs);
-  const identityBytes = varintBytes(epoch) + varintBytes(firstSerial) + varintBytes(firstLease) + varintBytes(attempt);
-  const tagBytes = 9;
-  const optionalBytes = (priority && 1 + varintBytes(priority)) + (sentAtMs && 1 + varintBytes(sentAtMs));
-  let at = writeNumber(
-    target,
-    position,
-    PULL_TAGS.run,
-    tagBytes + placeBytes + identityBytes + varintBytes(leaseEndsAtMs) + optionalBytes + delimitedBytes(end - start),
-  );
-  at = writeNumber(target, at, RUN_TAGS.queue, queue);
+  // The run's length comes first. Measuring the fields costs as much as writing them, so its size is guessed.
+  const fieldsAt = position + 1 + varintBytes(end - start + RUN_HEADER_BYTES_USUAL);
+  let at = writeNumber(target, fieldsAt, RUN_TAGS.queue, queue);
   at = writeNumber(target, at, RUN_TAGS.firstOffset, firstOffset);
   at = writeNumber(target, at, RUN_TAGS.count, count);
   at = writeNumber(target, at, RUN_TAGS.storedAtMs, storedAtMs);
@@ -189,7 +181,12 @@ function writeRunHeader(target: Buffer, position: number, slice: LeasedSlice): n
   at = writeNumber(target, at, RUN_TAGS.leaseEndsAtMs, leaseEndsAtMs);
   if (priority > 0) at = writeNumber(target, at, RUN_TAGS.priority, priority);
   if (sentAtMs > 0) at = writeNumber(target, at, RUN_TAGS.sentAtMs, sentAtMs);
-  return writeNumber(target, at, RUN_TAGS.messages, end - start);
+  at = writeNumber(target, at, RUN_TAGS.messages, end - start);
+  const runBytes = at - fieldsAt + end - start;
+  const shift = position + 1 + varintBytes(runBytes) - fieldsAt;
+  if (shift !== 0) target.copyWithin(fieldsAt + shift, fieldsAt, at);
+  writeNumber(target, position, PULL_TAGS.run, runBytes);
+  return at + shift;
 }
 
 /** One response with all these slices. Its parts are stretches of one new buffer, and views of the large slices. */
@@ -205,7 +202,7 @@ function encodeRunResponse(member: string, slices: readonly LeasedSlice[]): Enco
   for (const slice of slices) {
     const { bytes, start, end } = slice;
     at = writeRunHeader(target, at, slice);
-    if (end - start < UNCOPIED_BYTES_MIN) at = copyBytes(bytes, start, end, target, at);
+    if (end - start < UNCOPIED_BYTES_MIN) at += bytes.copy(target, at, start, end);
     else {
       parts.push(target.subarray(partStart, at), bytes.subarray(start, end));
       partStart = at;

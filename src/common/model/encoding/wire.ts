@@ -144,17 +144,18 @@ export class WireReader {
     return first;
   }
 
-  /** Four bytes fit an integer, which spares floating point. */
+  /** Seven bytes hold a time. They are read as two integers, which spares floating point. */
   private longVarint(): number {
     const { bytes } = this;
-    const end = Math.min(this.end, this.at + 4);
-    for (let at = this.at, value = 0, shift = 0; at < end; shift += 7) {
+    const end = Math.min(this.end, this.at + 7);
+    for (let at = this.at, low = 0, high = 0, shift = 0; at < end; shift += 7) {
       const byte = bytes[at++]!;
-      value |= (byte & 127) << shift;
+      if (shift < 28) low |= (byte & 127) << shift;
+      else high |= (byte & 127) << (shift - 28);
       if (byte >= 128) continue;
       if (byte === 0) break;
       this.at = at;
-      return value;
+      return high === 0 ? low : low + high * 0x10000000;
     }
     return this.anyVarint();
   }
