@@ -114,11 +114,10 @@ function layOutMessage(record: Buffer, start: number, offset: number, hasKeys: b
   return new RunLayout(offset, [0, record.length - start], key || undefined);
 }
 
-/** For runs with consecutive offsets. */
+/** For runs with consecutive offsets, of which all or none have keys. */
 function layOutRuns(runs: readonly Run[]): RunLayout {
-  const { firstOffset } = runs[0]!;
+  const { firstOffset, hasKeys } = runs[0]!;
   const total = runEnd(runs[runs.length - 1]!) - firstOffset;
-  const hasKeys = runs.some((run) => run.hasKeys);
   // Made at their full length, since growing them would take longer than the walk.
   const positions = new Array<number>(total + 1);
   const keyPositions = new Array<number>(hasKeys ? total + 1 : 1);
@@ -148,7 +147,9 @@ function withNeighbours(first: Run, following: Fifo<Run>): Run[] {
   let bytes = first.record.length;
   for (let last = first, run; (run = following.at(runs.length - 1)); runs.push((last = run))) {
     bytes += run.record.length;
-    if (bytes > RUN_BYTES_MAX || run.firstOffset !== runEnd(last) || hasDeliveryOptions(run)) break;
+    if (bytes > RUN_BYTES_MAX || run.firstOffset !== runEnd(last)) break;
+    // A run without keys or options must not be made to wait as if it had some.
+    if (run.hasKeys !== first.hasKeys || hasDeliveryOptions(run)) break;
   }
   return runs;
 }
@@ -170,7 +171,7 @@ export function loadRun(run: Run, following?: Fifo<Run>): LoadedRun {
 export function loadMessage(message: StoredMessage, mayHaveOptions: boolean = true): LoadedRun {
   const { bytes, start, end, queue, offset, storedAtMs, epoch, serial } = message;
   const record = Buffer.allocUnsafe(varintBytes(end - start) + end - start);
-  copyBytes(bytes, start, end, record, writeVarint(record, 0, end - start));
+  bytes.copy(record, writeVarint(record, 0, end - start), start, end);
   const run = { record, queue, firstOffset: offset, count: 1, storedAtMs, epoch, firstSerial: serial };
   const layout = layOutMessage(record, 0, offset, true);
   if (mayHaveOptions) layout.readOptions(run);
