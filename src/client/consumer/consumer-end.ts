@@ -22,14 +22,19 @@ export function watchEnd<Made extends Consumer>(consumer: Made, client: { readon
     failed.add(isUnheard);
     process.off("beforeExit", failProcess).on("beforeExit", failProcess);
   });
-  const hear = (): boolean => {
+  const hear = (): void => {
     failed.delete(isUnheard);
-    return (heard.end = true);
+    heard.end = true;
   };
   const { [Symbol.asyncIterator]: iterate } = consumer as Partial<AsyncIterable<unknown>>;
   return {
     ...consumer,
-    ...(iterate && { [Symbol.asyncIterator]: (): unknown => hear() && iterate() }),
+    ...(iterate && {
+      [Symbol.asyncIterator]: (): unknown => {
+        hear();
+        return iterate();
+      },
+    }),
     get ready(): Promise<void> {
       heard.ready = true;
       return consumer.ready;

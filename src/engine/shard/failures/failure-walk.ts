@@ -5,7 +5,8 @@ import type { GroupState, Subscription } from "../../state/groups/groups.js";
 import type { Needs } from "../parts.js";
 import { Intervention, type InterventionDeps, type Target } from "./intervention.js";
 
-export interface Waiting extends Target {
+/** A stored failure, and where it is. */
+export interface WaitingFailure extends Target {
   readonly failure: Failure;
 }
 
@@ -16,9 +17,9 @@ export const SLICE_FAILURES = 2000;
 export interface Action {
   /** False if none of the queue's failures, or none of the page's, can be chosen. */
   reaches(member: string, queue: number, page?: Page): boolean;
-  choose(slice: Waiting[]): Waiting[] | Promise<Waiting[]>;
+  choose(slice: WaitingFailure[]): WaitingFailure[] | Promise<WaitingFailure[]>;
   /** It must set the failure again, or resolve it. */
-  apply(intervention: Intervention, waiting: Waiting): void;
+  apply(intervention: Intervention, waiting: WaitingFailure): void;
 }
 
 /** Takes an action through a group's failures, in memory and spilled, a slice at a time. */
@@ -48,7 +49,7 @@ export class FailureWalk {
     const { member } = subscription;
     const progress = subscription.queue(queue);
     const pages = progress.spilled.all();
-    const choose = async (failures: Failure[]): Promise<Waiting[]> =>
+    const choose = async (failures: Failure[]): Promise<WaitingFailure[]> =>
       action.choose(failures.map((failure) => ({ member, queue, offset: failure.offset, failure })));
     for (const slice of inParts([...progress.failures.values()], () => 1, SLICE_FAILURES)) {
       const chosen = await choose(slice);
@@ -92,7 +93,7 @@ export class FailureWalk {
     deps.spill.spillIfMany(subscription, queue);
   }
 
-  private write(intervention: Intervention, chosen: readonly Waiting[]): void {
+  private write(intervention: Intervention, chosen: readonly WaitingFailure[]): void {
     if (this.deps.state.groups.byId.get(this.group.id) !== this.group) return;
     for (const waiting of chosen) this.action.apply(intervention, waiting);
     intervention.write();

@@ -5,7 +5,7 @@ import type { Page } from "../../state/groups/failure-pages.js";
 import { compileSelection } from "../../state/groups/selection.js";
 import { GantryError } from "../../../common/model/errors.js";
 import type { OpenGroup } from "../definitions.js";
-import { type Action, FailureWalk, type Waiting } from "./failure-walk.js";
+import { type Action, FailureWalk, type WaitingFailure } from "./failure-walk.js";
 import type { Intervention, InterventionDeps } from "./intervention.js";
 import { outcomeUnknown } from "../journal.js";
 import type { Needs } from "../parts.js";
@@ -27,8 +27,8 @@ async function actOn(
       (selection.member || member) === member &&
       (selection.queue ?? queue) === queue &&
       (!page || offset === undefined || (page.first <= offset && offset <= page.last)),
-    async choose(slice: Waiting[]): Promise<Waiting[]> {
-      const chosen: Waiting[] = [];
+    async choose(slice: WaitingFailure[]): Promise<WaitingFailure[]> {
+      const chosen: WaitingFailure[] = [];
       for (const waiting of slice) {
         const { member, queue, offset, failure } = waiting;
         const { orderKey, error } = failure;
@@ -61,9 +61,9 @@ export async function bringRetriesForward(deps: Deps & Needs<"clock">, byMs: num
   const nowMs = deps.clock.wallMs();
   const action: Action = {
     reaches: (): boolean => true,
-    choose: (slice: Waiting[]): Waiting[] =>
+    choose: (slice: WaitingFailure[]): WaitingFailure[] =>
       slice.filter(({ failure }) => failure.state === FailureState.RETRYING && failure.retryAtMs > nowMs),
-    apply: (intervention: Intervention, { failure, ...target }: Waiting): void =>
+    apply: (intervention: Intervention, { failure, ...target }: WaitingFailure): void =>
       intervention.change(target).setFailure({ ...failure, retryAtMs: Math.max(nowMs, failure.retryAtMs - byMs) }),
   };
   for (const group of [...deps.state.groups.byId.values()]) await new FailureWalk(deps, group, action).run();
