@@ -63,6 +63,8 @@ export class Dispatcher {
   private oldQueues: OldQueueWatch | undefined;
   /** Set once the group has had a limit. */
   private gate: Gate | undefined;
+  /** Its copies have outgrown its share before. */
+  private hasDroppedCopies: boolean = false;
   private isLoadingPage: boolean = false;
   private isClosed: boolean = false;
 
@@ -195,16 +197,29 @@ export class Dispatcher {
       if (this.isClosed) return;
     } while (againAtMs <= now.monotonicMs && !this.feed.isTurnOver);
     if (againAtMs <= now.monotonicMs) this.wake();
-    else if (copies.bytes > copies.allowedBytes) this.step({ kind: "dropCopies" }, now);
+    else if (copies.bytes > copies.allowedBytes) this.dropCopies(now);
     if (this.unopened.length > 0) this.openingAlarm.within(0);
     if (this.softState.suspectLock.isWanted) this.suspectLocking.acquire();
-    if (againAtMs > now.monotonicMs) this.gate?.finished(this);
+    if (againAtMs > now.monotonicMs && !this.keepsPermit) this.gate?.finished(this);
     const dueMs = Math.min(core.deadlineMs, againAtMs);
     if (dueMs < Infinity) alarm.within(Math.max(dueMs - now.monotonicMs, EXPIRY_INTERVAL_MS));
     if (!this.softState.damage.isEmpty && this.softState.damage.list().length > 0)
       this.damageAlarm.within(DAMAGE_INTERVAL_MS);
     // If the core has no room for retries, no alarm is needed: the settlement that makes room starts a turn.
     alarm.atWallTime(retries.nextDueMs(!this.isLoadingPage));
+  }
+
+  private dropCopies(now: Now): void {
+    this.hasDroppedCopies = true;
+    this.step({ kind: "dropCopies" }, now);
+  }
+
+  /**
+   * A message that is too large for the group's share of copies is dropped in the turn that reads it. It could never
+   * wait for the next permit, so this permit waits for the read.
+   */
+  private get keepsPermit(): boolean {
+    return this.hasDroppedCopies && this.core.isRereading && (this.gate?.permitOf(this)?.left ?? 0) > 0;
   }
 
   private joinGate(): void {

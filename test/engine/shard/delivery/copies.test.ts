@@ -38,3 +38,16 @@ test("the smallest shares of very many groups do not add up to more than the poo
   for (const account of accounts) account.hold(account.allowedBytes);
   expect(pool.bytes).toBe(MIB);
 });
+
+test.each([{ rateLimit: 100 }, { maxInFlight: 5 }])(
+  "a group with %o retries a message that is larger than its share of copies",
+  async (limits) => {
+    const { harness, clock, ref, send } = await setUp(limits, {}, { budgetBytes: MIB });
+    const member = await harness.pull(ref);
+    await send([{ body: Buffer.alloc(harness.budget.copies.bytesMax + 1) }]);
+    await clock.advance(1000);
+    await member.nack(member.holding, { delayMs: 10 });
+    await clock.advance(1000);
+    expect(offsetsOf(member.received)).toEqual([0, 0]);
+  },
+);

@@ -113,6 +113,11 @@ export class DispatchCore {
     return copyBytes + pausedRuns.bytes;
   }
 
+  /** A message that could go out is being read. */
+  get isRereading(): boolean {
+    return this.rereads.isReading;
+  }
+
   /** No lease ends before this. */
   get deadlineMs(): number {
     return this.roster.deadlineMs;
