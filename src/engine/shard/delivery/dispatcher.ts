@@ -63,8 +63,6 @@ export class Dispatcher {
   private oldQueues: OldQueueWatch | undefined;
   /** Set once the group has had a limit. */
   private gate: Gate | undefined;
-  /** Its copies have outgrown its share before. */
-  private hasDroppedCopies: boolean = false;
   private isLoadingPage: boolean = false;
   private isClosed: boolean = false;
 
@@ -197,7 +195,7 @@ export class Dispatcher {
       if (this.isClosed) return;
     } while (againAtMs <= now.monotonicMs && !this.feed.isTurnOver);
     if (againAtMs <= now.monotonicMs) this.wake();
-    else if (copies.bytes > copies.allowedBytes) this.dropCopies(now);
+    else if (copies.bytes > copies.allowedBytes) this.step({ kind: "dropCopies" }, now);
     if (this.unopened.length > 0) this.openingAlarm.within(0);
     if (this.softState.suspectLock.isWanted) this.suspectLocking.acquire();
     if (againAtMs > now.monotonicMs && !this.keepsPermit) this.gate?.finished(this);
@@ -209,17 +207,8 @@ export class Dispatcher {
     alarm.atWallTime(retries.nextDueMs(!this.isLoadingPage));
   }
 
-  private dropCopies(now: Now): void {
-    this.hasDroppedCopies = true;
-    this.step({ kind: "dropCopies" }, now);
-  }
-
-  /**
-   * A message that is too large for the group's share of copies is dropped in the turn that reads it. It could never
-   * wait for the next permit, so this permit waits for the read.
-   */
   private get keepsPermit(): boolean {
-    return this.hasDroppedCopies && this.core.isRereading && (this.gate?.permitOf(this)?.left ?? 0) > 0;
+    return this.core.reservesPermit && (this.gate?.permitOf(this)?.left ?? 0) > 0;
   }
 
   private joinGate(): void {

@@ -51,3 +51,37 @@ test.each([{ rateLimit: 100 }, { maxInFlight: 5 }])(
     expect(offsetsOf(member.received)).toEqual([0, 0]);
   },
 );
+
+test.each([0, 5])(
+  "a large retry gets its permit while another queue has a backlog of priority %i",
+  async (priority) => {
+    const { harness, clock, ref, send } = await setUp({ rateLimit: 10 }, { queues: 2 }, { budgetBytes: MIB });
+    const member = await harness.pull(ref);
+    await send([{ queue: 0, body: Buffer.alloc(harness.budget.copies.bytesMax + 1) }]);
+    await clock.advance(1000);
+    await member.nack(member.holding, { delayMs: 1000 });
+    await send(times(200, () => ({ queue: 1, priority, body: "small" })));
+    for (let round = 0; round < 100; round++) {
+      await clock.advance(100);
+      await member.ack(member.holding);
+    }
+    expect(member.received.filter(({ queue }) => queue === 0)).toHaveLength(2);
+  },
+);
+
+test.each([{ rateLimit: 1 }, { maxInFlight: 1 }])(
+  "a group with %o retries a large message whose every read outlasts a permit",
+  async (limits) => {
+    const { harness, clock, ref, send } = await setUp(limits, {}, { budgetBytes: MIB });
+    const { budget } = harness;
+    const member = await harness.pull(ref);
+    await send([{ body: Buffer.alloc(3 * MIB) }]);
+    await clock.advance(1000);
+    // Other groups' reads are ahead of each one.
+    const admit = budget.admit.bind(budget);
+    budget.admit = (bytes, start) => void clock.after(3100, () => admit(bytes, start));
+    await member.nack(member.holding, { delayMs: 10 });
+    for (let round = 0; round < 100; round++) await clock.advance(100);
+    expect(offsetsOf(member.received)).toEqual([0, 0]);
+  },
+);

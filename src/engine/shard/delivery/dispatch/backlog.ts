@@ -203,7 +203,10 @@ export class Backlog {
   }
 
   dropCopies(): void {
-    for (const message of this.waiting.values()) this.dropCopy(message);
+    for (const message of this.waiting.values()) {
+      message.wasDropped ||= message.copy !== undefined && this.isListed(message);
+      this.dropCopy(message);
+    }
     if (this.scan.ownsRuns) this.scan.dropRuns();
   }
 

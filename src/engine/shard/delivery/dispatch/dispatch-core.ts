@@ -113,9 +113,9 @@ export class DispatchCore {
     return copyBytes + pausedRuns.bytes;
   }
 
-  /** A message that could go out is being read. */
-  get isRereading(): boolean {
-    return this.rereads.isReading;
+  /** The permit should wait for a message that is being read. */
+  get reservesPermit(): boolean {
+    return this.handout.reservesPermit;
   }
 
   /** No lease ends before this. */

@@ -14,6 +14,7 @@ import type { Backlogs } from "./backlogs.js";
 import { FIRST_DELIVERY, type LeaseTerms } from "./members/lease-table.js";
 import type { Lookahead } from "./lookahead.js";
 import type { Member } from "./members/member.js";
+import { isLimited } from "./members/permit.js";
 import { awaitsKey, awaitsSome } from "./moved-keys.js";
 import type { Rereads } from "./rereads.js";
 import type { Roster } from "./members/roster.js";
@@ -30,6 +31,19 @@ const LOOK_BYTES = 64;
 
 /** Why a queue's turn ended. "full": no member has room. */
 type Stop = "turn" | "empty" | "paused" | "full";
+
+/**
+ * A message that is too large for the group's share of copies is dropped in the turn that reads it, so it cannot wait for
+ * a permit. Once that has happened, the permit waits for it: nothing else goes out until it has been read again.
+ */
+interface Reservation {
+  readonly backlog: Backlog;
+  readonly list: RangeSet;
+  readonly queues: Set<Backlog>;
+  /** The priority by which the members had room for it. */
+  readonly priority: number;
+  readonly isFairShare: boolean;
+}
 
 export class Handout {
   /** The reader has taken its runs back, so nothing is read until a member has room. */
@@ -51,6 +65,7 @@ export class Handout {
   private readonly fairShare: FairShare = new FairShare();
   /** The priority that was last given the fair share. */
   private fairPriority: number = 0;
+  private reservation: Reservation | undefined;
 
   constructor(
     private readonly scope: Scope,
@@ -59,6 +74,10 @@ export class Handout {
     private readonly rereads: Rereads,
     private readonly lookahead: Lookahead,
   ) {}
+
+  get reservesPermit(): boolean {
+    return this.reservation !== undefined && this.rereads.isPending(this.reservation.backlog);
+  }
 
   /** Leases what it can. Returns when the next round is due if nothing happens, which is now if work is left. */
   round(): number {
@@ -71,6 +90,11 @@ export class Handout {
     roster.survey(nowMs);
     backlogs.adjustTracking();
     if (this.lookAgainAtMs <= nowMs) this.lookAgain();
+    if (this.reservation) this.serveReserved(this.reservation);
+    if (this.reservation) {
+      this.rereads.start();
+      return Infinity;
+    }
     for (const backlog of agenda.withheld) if (!this.serve(backlog, backlog.withheld, agenda.withheld)) break;
     const { offerCount } = agenda;
     if (scope.hasPriorities) this.serveByPriority();
@@ -78,6 +102,22 @@ export class Handout {
     this.rereads.start();
     if (this.bytesLeft <= 0 || agenda.offerCount > offerCount || backlogs.trackIfShortOfKeys()) return nowMs;
     return Math.min(this.lookAgainAtMs, roster.recallPrefetched(nowMs));
+  }
+
+  /** Leases the reserved message if it has been read, and otherwise keeps the permits coming. */
+  private serveReserved({ backlog, list, queues, priority, isFairShare }: Reservation): void {
+    const { roster, fairShare } = this;
+    roster.setPriority(priority);
+    if (this.reservesPermit) for (const member of roster.members) member.expectHead();
+    else {
+      this.reservation = undefined;
+      this.messagesLeft = 1;
+      if (backlog.waiting.get(list.nextPresent(0))?.copy) this.serve(backlog, list, queues);
+      if (this.messagesLeft === 0 && isFairShare) fairShare.paid(1);
+      else if (this.messagesLeft === 0 && priority > 0) fairShare.overtook(1, this.scope.now.monotonicMs);
+      this.messagesLeft = Infinity;
+    }
+    roster.setPriority(0);
   }
 
   private serveByPriority(): void {
@@ -184,6 +224,11 @@ export class Handout {
         if (sequence) backlog.review(sequence);
       } else {
         this.rereads.want(backlog, list);
+        if (message.wasDropped && isLimited(this.scope.subscription.group.settings)) {
+          const isFairShare = this.messagesLeft < Infinity;
+          this.reservation = { backlog, list, queues, priority: member.priority, isFairShare };
+          this.bytesLeft = 0;
+        }
         break;
       }
     }

@@ -41,11 +41,6 @@ export class Rereads {
     return Math.max(0, ...refills.map(({ sequence, parking }) => sequence.boost?.priorityAt(parking.next) ?? 0));
   }
 
-  /** A ready message is being read. */
-  get isReading(): boolean {
-    return this.reads.size > 0;
-  }
-
   want(backlog: Backlog, list: RangeSet): void {
     // The most urgent list asks first. The read puts the queue back on the agenda for the others.
     if (!this.isPending(backlog)) this.wanted.set(backlog, list);

@@ -7,6 +7,8 @@ import type { LoadedRun } from "./run-layout.js";
 export class Waiting {
   /** Kept while there is room, and read again when it is needed. */
   copy: LoadedRun | undefined = undefined;
+  /** It was ready, and lost its copy before it could go out. */
+  wasDropped: boolean = false;
   /** The highest priority of this message and the later ones of its sequence. It is fixed while the message is ready. */
   priority: number = 0;
 

@@ -242,7 +242,7 @@ export class Limiter {
     this.bucket?.giveBack(count - used);
     account.unusedPermits = used > 0 || !account.isWaiting ? 0 : account.unusedPermits + 1;
     const excess = account.unusedPermits - UNUSED_PERMITS_FREE;
-    if (excess > 0) account.pausedUntilMs = this.deps.clock.monotonicMs() + Math.min(2 ** excess, REMIND_MS);
+    if (excess > 0) account.pausedUntilMs = account.calledAtMs + Math.min(2 ** excess, REMIND_MS);
     if (used === 0) return;
     this.accounts.delete(account.shard);
     this.accounts.set(account.shard, account);

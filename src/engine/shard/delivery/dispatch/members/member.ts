@@ -176,6 +176,11 @@ export class Member {
     return this.wantedHeads > 0 && this.hasRoom(0) && this.isPermitted(this.permittedHeads);
   }
 
+  /** A message is being read that will need a permit at once. If the member has room for it, it goes on asking for one. */
+  expectHead(): void {
+    if (this.wantedHeads > 0 && this.hasRoom(0)) this.isPermitted(0);
+  }
+
   /** Whether it can take a message behind one that it holds, and still have room for other sequences. */
   takesFollower(): boolean {
     const { keepsSequence, concurrency } = this.options;
