@@ -109,14 +109,14 @@ export class PolledMember {
       this.joinAll();
       const timer = this.deps.clock.after(request.waitMs, (): void => {
         poll.state = "overdue";
-        if (poll.shardMembership) this.recallSoon(poll);
+        if (poll.shardMembership) this.recallAfter(PERMIT_WAIT_MS, poll);
         else this.finish(poll, []);
       });
       const poll: Poll = { request, timer, shardMembership: undefined, state: "waiting", resolve, reject };
       this.polls.add(poll);
       request.onAbandon((): void => {
         this.finish(poll, []);
-        this.recallSoon(poll);
+        this.recallAfter(PERMIT_WAIT_MS, poll);
       });
       this.match();
     });
@@ -220,6 +220,8 @@ export class PolledMember {
     shardMembership.offered ||= starved;
     if (filling) {
       filling.credit -= surrendered.messages;
+      // A limited group's shard would keep the rest of the credit for its next permit, while these messages wait.
+      if (filling.leased === 0 && leased.messages > 0 && filling.credit > 0) this.recallAfter(0, filling.poll);
       filling.leased += leased.messages;
       if (response.length > 0) filling.messages.push(...decode(PullResponseSchema, joinParts(response)).messages);
       if (filling.credit > 0 || filling.messages.length < filling.leased) return;
@@ -232,10 +234,10 @@ export class PolledMember {
     this.match();
   }
 
-  private recallSoon(poll: Poll): void {
+  private recallAfter(delayMs: number, poll: Poll): void {
     const { shardMembership } = poll;
     if (shardMembership?.filling?.poll !== poll) return;
-    this.deps.clock.after(PERMIT_WAIT_MS, (): void => {
+    this.deps.clock.after(delayMs, (): void => {
       if (shardMembership.filling?.poll === poll && !this.left) shardMembership.joined!.holder.recall();
     });
   }
