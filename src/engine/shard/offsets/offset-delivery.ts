@@ -77,7 +77,11 @@ export class OffsetDelivery {
     progress.permits?.keep(queue, progress.committed(queue), offset);
     const running = this.run(topic, taken, read!, rules, isCommitDue ? Math.min(waitMs, commitWaitMs) : waitMs);
     const fetched = await running.finally(() => progress.permits?.fetchEnded(queue));
-    if (!fetched.isMoved) progress.noteFetched(queue, member, fetched.next);
+    if (!fetched.isMoved) {
+      progress.noteFetched(queue, member, fetched.next);
+      const last = fetched.runs.at(-1);
+      if (!isPush) progress.noteTail(queue, last ? last.firstOffset + last.count : offset, fetched.next);
+    }
     // The consumer will commit past what was skipped, so a failover must not undo the reason for skipping it.
     if (restsOnProgress) await this.deps.journal.committed();
     return fetched;

@@ -31,6 +31,11 @@ export class OffsetProgress {
   private readonly fetched: Map<number, { readonly member: string; readonly end: number }> = new Map();
   private readonly pending: Map<number, number> = new Map();
   /**
+   * By queue: the offsets after a pull consumer's last message that its fetches have passed over, as for a filter. It
+   * commits only what it was given, so they would stay in flight, and hold back retention, until its next message.
+   */
+  private readonly tails: Map<number, { readonly start: number; readonly end: number }> = new Map();
+  /**
    * For queues that were moved, or first used, under this leader: the furthest fetch since. A push consumer that is
    * beyond it has missed the move, or has its offset from a deleted group or topic of the same name.
    */
@@ -84,6 +89,14 @@ export class OffsetProgress {
     if (end > (this.reached.get(queue) ?? Infinity)) this.reached.set(queue, end);
   }
 
+  /** A pull consumer's fetch had nothing for it in `[start, end)`. That is committed once all before it is. */
+  noteTail(queue: number, start: number, end: number): void {
+    if (start >= end) return;
+    const before = this.tails.get(queue);
+    this.tails.set(queue, { start: before?.end === start ? before.start : start, end });
+    this.commitTail(queue);
+  }
+
   /** What the member had fetched waits for another. */
   memberLeft(member: string): void {
     for (const [queue, last] of this.fetched) if (last.member === member) this.forgetFetched(queue);
@@ -107,6 +120,7 @@ export class OffsetProgress {
     this.pending.set(queue, offset);
     this.limited?.keep(queue, offset, Infinity);
     this.alarm.within(COMMIT_INTERVAL_MS);
+    this.commitTail(queue);
   }
 
   /** Moves the group back in one queue, and says whether it did. It does not if that would drop failed messages. */
@@ -169,7 +183,13 @@ export class OffsetProgress {
     this.changed();
   }
 
+  private commitTail(queue: number): void {
+    const tail = this.tails.get(queue);
+    if (tail && tail.start <= this.committed(queue)) this.commit(queue, tail.end, false);
+  }
+
   private forgetFetched(queue: number): void {
+    this.tails.delete(queue);
     this.fetched.delete(queue);
     this.limited?.keep(queue, 0, 0);
   }

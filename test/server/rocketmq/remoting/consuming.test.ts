@@ -129,6 +129,28 @@ describe("pulls", () => {
     },
   );
 
+  it("settle what a filter keeps from a pull consumer, which commits only the messages that it got", async () => {
+    const [wanted, other] = [
+      { body: "a", tag: "A" },
+      { body: "b", tag: "B" },
+    ];
+    const consumer = await start({ kind: "pull", filter: "A" });
+    await send(other, other);
+    expect(await consumer.pull(0)).toMatchObject({ bodies: [], next: 2 });
+    await eventually(backlog).toMatchObject({ offset: 2, inFlight: 0 });
+
+    await send(wanted, other);
+    expect(await consumer.pull(2)).toMatchObject({ bodies: ["a"], next: 4 });
+    await send(other);
+    expect(await consumer.pull(4)).toMatchObject({ bodies: [], next: 5 });
+    expect(await consumer.offset()).toBe(2);
+    await consumer.commit(3);
+    expect(await backlog()).toMatchObject({ offset: 5, inFlight: 0 });
+    // The client repeats its last commit, which is no request to go back.
+    await consumer.commit(3);
+    expect(await backlog()).toMatchObject({ offset: 5, inFlight: 0 });
+  });
+
   it("refuse a bad condition, and a member with another filter, which gets no queue", async () => {
     const first = await start({ filter: "A" });
     const check = { subscriptionData: { expressionType: "SQL92", subString: "n >" } };
@@ -541,6 +563,22 @@ describe("pop", () => {
       await eventually(backlog).toMatchObject({ dead: 1 });
     },
   );
+
+  it("gets what a group's cap allows, without waiting for the rest of its batch", async () => {
+    await gantry.admin.createGroup({ ...group(), order: "none", maxInFlight: 2 });
+    const bodies = Array.from({ length: 100 }, (_, n) => `${n}`);
+    await send(...bodies);
+    const consumer = await start();
+    const got: string[] = [];
+    // A wait of 2 s in each of these 50 pops would outlast the test.
+    while (got.length < bodies.length) {
+      const { records } = await consumer.pop();
+      expect(records.length).toBeLessThanOrEqual(2);
+      got.push(...bodiesOf(records));
+      await Promise.all(records.map((record) => consumer.settlePopped(200_051, record)));
+    }
+    expect(got).toEqual(bodies);
+  });
 
   it("keeps a message invisible for as long as another client asks", async () => {
     await send("kept", "left");
