@@ -75,10 +75,14 @@ test.each([{ rateLimit: 1 }, { maxInFlight: 1 }])(
     const { harness, clock, ref, send } = await setUp(limits, {}, { budgetBytes: MIB });
     const { budget } = harness;
     const member = await harness.pull(ref);
+    // As if other groups' reads were ahead of each one, and pushed it out of the cache.
+    const [admit, unpin] = [budget.admit.bind(budget), budget.unpin.bind(budget)];
+    budget.unpin = (block, count) => {
+      if (block.untakenRuns === 0) budget.evict(block);
+      unpin(block, count);
+    };
     await send([{ body: Buffer.alloc(3 * MIB) }]);
     await clock.advance(1000);
-    // Other groups' reads are ahead of each one.
-    const admit = budget.admit.bind(budget);
     budget.admit = (bytes, start) => void clock.after(3100, () => admit(bytes, start));
     await member.nack(member.holding, { delayMs: 10 });
     for (let round = 0; round < 100; round++) await clock.advance(100);
