@@ -1,6 +1,7 @@
-import { expect, test } from "vitest";
+import { expect, onTestFinished, test, vi } from "vitest";
 import { Order } from "../../../../gen/gantry/v1/group_pb.js";
 import { CopyPool } from "../../../../src/engine/shard/reader/copy-pool.js";
+import { FailureMemory } from "../../../../src/engine/state/groups/failure-memory.js";
 import { offsetsOf, setUp, times } from "./setting.js";
 
 const MIB = 1024 * 1024;
@@ -89,3 +90,21 @@ test.each([{ rateLimit: 1 }, { maxInFlight: 1 }])(
     expect(offsetsOf(member.received)).toEqual([0, 0]);
   },
 );
+
+test("a stalled queue does not read its large next message over and over", async () => {
+  const { harness, clock, ref, send, backlog } = await setUp({}, {}, { budgetBytes: MIB });
+  const member = await harness.pull(ref);
+  await send(["small"]);
+  await member.ack(member.holding);
+  const shortage = vi.spyOn(FailureMemory.prototype, "shortage", "get").mockReturnValue("too many failures");
+  onTestFinished(() => shortage.mockRestore());
+  await send([{ body: Buffer.alloc(3 * MIB) }]);
+  await clock.advance(1000);
+  const { readBytes } = harness.budget;
+  await clock.advance(2000);
+  expect(await backlog()).toMatchObject({ ready: 1n, stalled: "too many failures" });
+  expect(harness.budget.readBytes).toBe(readBytes);
+  shortage.mockRestore();
+  await clock.advance(1000);
+  expect(offsetsOf(member.received)).toEqual([0, 1]);
+});

@@ -317,11 +317,13 @@ export class Handout {
       const loaded = scan.peek();
       if (!isCaughtUp && scan.isCaughtUp) backlog.reviewAll();
       isCaughtUp = scan.isCaughtUp;
-      if (!loaded) return "empty";
+      const isStalled = stalled !== "" && isCaughtUp;
+      // A stalled queue reads nothing, since a run that is too large to keep would be read again at each look.
+      if (!loaded) return isStalled && scan.next < scan.source.committedNext ? this.pauseBriefly(backlog) : "empty";
       if (loaded === "damaged") return "paused";
       if (count >= TURN_MESSAGES || this.bytesLeft <= 0) return "turn";
       // The stall may end through a change in another queue, which would not wake this one.
-      if (stalled !== "" && isCaughtUp) return this.pauseBriefly(backlog);
+      if (isStalled) return this.pauseBriefly(backlog);
       const end = Math.min(loaded.run.firstOffset + loaded.run.count, scan.nextClosed(scan.next));
       count += end - scan.next;
       const stop = this.scanRun(backlog, loaded, end);
