@@ -64,6 +64,15 @@ describe("pulls", () => {
     expect(await consumer.pull(3)).toMatchObject({ code: 19, next: 3 });
   });
 
+  it("start a queue that was added later at its first message", async () => {
+    const consumer = await start();
+    await consumer.pull(await consumer.offset());
+    await gantry.admin.updateTopic({ name: topic, queues: 3 });
+    await send({ body: "before the client found the queue", queue: 2 });
+    expect(await consumer.offset(14, { queueId: 2 })).toBe(0);
+    expect((await consumer.pull(0, { queueId: 2 })).bodies).toEqual(["before the client found the queue"]);
+  });
+
   it("wait for a message", async () => {
     const consumer = await start();
     const held = (async () => {
