@@ -96,14 +96,16 @@ describeWith(["root", "mount"], "a really full disk", () => {
     ["bytes", "fillUp", /is full/],
     ["inodes", "takeInodes", /run out of inodes/],
   ] as const)("that loses its last %s under a burst refuses it whole, and serves on", async (_, exhaust, says) => {
-    const disk = await onSmallDisk(["--segment-size", "1MiB"], "size=64m,nr_inodes=300");
+    const disk = await onSmallDisk(["--segment-size", "1MiB"], "size=96m,nr_inodes=300");
     const { client, send, stored } = disk;
     await client.admin.createGroup({ topic: "orders", name: "billing" });
     const half = await client
       .producer({ transactionGroup: "shop", checkTransaction: () => Promise.resolve("unknown"), onError() {} })
       .prepare("orders", { body: body("half", 3_000_000) });
     const producer = client.producer();
-    for (let count = 0; count < 60; count++) await producer.send("orders", { body: body("m", 300_000) });
+    // Sends resume once 20 inodes are free, so the purge must have clearly more segments than that to remove.
+    let sent = 120;
+    for (let count = 0; count < sent; count++) await producer.send("orders", { body: body("m", 300_000) });
     const reserveBytes = disk.reserveBytes();
     // Not the SDK, which resends until its time is up, and then reports whatever it heard last.
     const channel = openChannel(disk.server.address);
@@ -112,9 +114,8 @@ describeWith(["root", "mount"], "a really full disk", () => {
     // A shard whose write has failed is reopened, and is unavailable meanwhile.
     const whileReopening = { shouldRetry: isTransient, timeoutMs: 30_000 };
     const refusals = [];
-    let sent = 60;
     // A whole burst can fit in one segment, whose inode a snapshot that was under way has just given back.
-    for (; refusals.length === 0 && sent < 220; sent += 40) {
+    for (; refusals.length === 0 && sent < 280; sent += 40) {
       disk[exhaust]();
       const burst = await Promise.allSettled(
         Array.from({ length: 40 }, () => retry(() => channel.unary(Producer.method.send, request), whileReopening)),
