@@ -187,7 +187,8 @@ export class ReserveFile {
 
   private async addSpareFiles(present: readonly string[]): Promise<void> {
     const freeFiles = await this.plain.freeFiles(this.directory);
-    if (freeFiles === Infinity || freeFiles < 2 * SPARE_FILES) return;
+    // What is left must be enough for sends to resume (see space-watch.ts).
+    if (freeFiles === Infinity || freeFiles < 3 * SPARE_FILES) return;
     await this.plain.makeDirectory(this.spareFolder);
     const absent = Array.from({ length: SPARE_FILES }, (_, index) => String(index)).filter(
       (name) => !present.includes(name),
