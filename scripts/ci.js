@@ -7,7 +7,8 @@ import { join } from "node:path";
 import { root } from "./project.js";
 import { releaseRoot } from "./release.js";
 
-const STEP_TIMEOUT_MS = 30 * 60_000;
+/** It only catches a hang, so it leaves room for a slow machine. */
+const STEP_TIMEOUT_MS = 60 * 60_000;
 /** HTTP/2, TLS and npm differ between versions of Node, so these tests also run on the ones that most users have. */
 const OTHER_NODES = [24, 26];
 const TRANSPORT_TESTS = [
