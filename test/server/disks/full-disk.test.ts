@@ -96,7 +96,7 @@ describeWith(["root", "mount"], "a really full disk", () => {
     ["bytes", "fillUp", /is full/],
     ["inodes", "takeInodes", /run out of inodes/],
   ] as const)("that loses its last %s under a burst refuses it whole, and serves on", async (_, exhaust, says) => {
-    const disk = await onSmallDisk(["--segment-size", "1MiB"], "size=96m,nr_inodes=300");
+    const disk = await onSmallDisk(["--segment-size", "1MiB"], "size=160m,nr_inodes=300");
     const { client, send, stored } = disk;
     await client.admin.createGroup({ topic: "orders", name: "billing" });
     const half = await client
@@ -115,7 +115,7 @@ describeWith(["root", "mount"], "a really full disk", () => {
     const whileReopening = { shouldRetry: isTransient, timeoutMs: 30_000 };
     const refusals = [];
     // A whole burst can fit in one segment, whose inode a snapshot that was under way has just given back.
-    for (; refusals.length === 0 && sent < 280; sent += 40) {
+    for (; refusals.length === 0 && sent < 520; sent += 40) {
       disk[exhaust]();
       const burst = await Promise.allSettled(
         Array.from({ length: 40 }, () => retry(() => channel.unary(Producer.method.send, request), whileReopening)),
