@@ -17,12 +17,13 @@ it("cancels the timers that it finds, and names a shard whose outbox it cannot a
   const cancel = () => stub.cancelDelayed({ topic: "timeouts", lookupKey: "order-17" });
 
   await cluster.brokers.get("b")!.close();
-  await expect(cancel()).rejects.toMatchObject({
-    code: "UNAVAILABLE",
-    retryable: true,
-    message: expect.stringContaining(`Shard ${id} does not answer`),
-  });
+  const unavailable = { code: "UNAVAILABLE", retryable: true };
+  await expect(cancel()).rejects.toMatchObject(unavailable);
   expect((await client.admin.describeTopic("timeouts")).status.delayed).toBe(0);
+  // The error names the first shard that does not answer in time. After a stall, that may be one of a's.
+  await expect
+    .poll(() => cancel().catch((error: unknown) => error), { timeout: 60_000 })
+    .toMatchObject({ ...unavailable, message: expect.stringContaining(`Shard ${id} does not answer`) });
   await cluster.startBroker("b");
   await expect.poll(cancel, { timeout: 60_000 }).toMatchObject({ count: 0n });
 });
