@@ -3,7 +3,7 @@ import { create } from "@bufbuild/protobuf";
 import type { DeadLetterStored, OutboxBatch } from "../../../gen/gantry/store/v1/records_pb.js";
 import type { FoundMessage } from "../../../gen/gantry/v1/admin_pb.js";
 import type { ReceivedMessage } from "../../../gen/gantry/v1/message_pb.js";
-import { BatchSequenceSchema } from "../../../gen/gantry/v1/producer_pb.js";
+import { type BatchSequence, BatchSequenceSchema } from "../../../gen/gantry/v1/producer_pb.js";
 import type { IncomingMessage } from "../../common/model/encoding/message-scan.js";
 import { unpackTopicBatch } from "../../common/model/encoding/topic-batches.js";
 import { GantryError, quote } from "../../common/model/errors.js";
@@ -17,11 +17,11 @@ import { toReceivedMessage } from "../shard/delivery/received-messages.js";
 import { RecordFinder } from "../shard/record-finder.js";
 import { outboxBatchIn } from "../shard/record-hits.js";
 import { Recovery } from "../shard/recovery.js";
-import { type KeyedSend, KeyUses } from "../shard/send/key-uses.js";
+import { BatchKeys } from "../shard/send/batch-keys.js";
+import { KeyUses } from "../shard/send/key-uses.js";
 import { listPendingTimers } from "../shard/timers/pending-timers.js";
 import type { GroupState, Subscription } from "../state/groups/groups.js";
 import { isRetained } from "../state/held-messages.js";
-import { identityText } from "../state/records/idempotency.js";
 import { heldMessage } from "../state/records/records.js";
 import { denseRuns, messagesOf, type StoredMessage } from "../state/records/run.js";
 import { INDEXER_VERSION, indexRecord } from "../state/records/terms.js";
@@ -102,16 +102,21 @@ export class ShardContents {
   }
 
   /** A batch stays in its sender's outbox for a moment after this shard has stored it. */
-  hasStored({ producer, number }: OutboxBatch): boolean {
-    return this.state.producers.judge(create(BatchSequenceSchema, { producer, number: BigInt(number) }), 0) === "seen";
+  hasStored(batch: OutboxBatch): boolean {
+    return this.state.producers.judge(sequenceOf(batch), 0) === "seen";
   }
 
-  /** Whether a message from an outbox would have been a duplicate at that time. */
-  async isKeyUsed(topic: TopicState, send: KeyedSend, atMs: number): Promise<boolean> {
-    const { state, reader } = this;
-    const uses = new KeyUses({ state, reader, clock: { ...clock, wallMs: () => atMs } }, topic);
-    const [answer] = (await uses.answers(new Map([[identityText(send.key, send.scope), send]]))).values();
-    return answer !== undefined && !(answer instanceof GantryError);
+  /** Looks up the idempotency keys of a batch from an outbox, as of its time. Undefined if it has none. */
+  async keysOf(
+    topic: TopicState,
+    batch: OutboxBatch,
+    messages: readonly IncomingMessage[],
+  ): Promise<BatchKeys | undefined> {
+    const deps = { state: this.state, reader: this.reader, clock: { ...clock, wallMs: () => batch.timeMs } };
+    const sent = { topic: topic.definition, messages, sequence: sequenceOf(batch) };
+    const keys = BatchKeys.of(sent, { topic, start: 0, end: messages.length }, () => new KeyUses(deps, topic));
+    await keys?.lookUp();
+    return keys;
   }
 
   close(): Promise<void> {
@@ -189,6 +194,10 @@ export class ShardContents {
       yield { message, standings };
     }
   }
+}
+
+function sequenceOf({ producer, number }: OutboxBatch): BatchSequence {
+  return create(BatchSequenceSchema, { producer, number: BigInt(number) });
 }
 
 /** The message waits for a retry, or is a dead letter that blocks its sequence. */

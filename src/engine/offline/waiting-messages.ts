@@ -5,6 +5,7 @@ import { type FoundMessage, FoundMessageSchema } from "../../../gen/gantry/v1/ad
 import { type ReceivedMessage, ReceivedMessageSchema } from "../../../gen/gantry/v1/message_pb.js";
 import type { IncomingMessage } from "../../common/model/encoding/message-scan.js";
 import { assignQueue } from "../../common/model/messages/key-hash.js";
+import { dueTime, spreader } from "../shard/send/placement.js";
 import { identityOf, identityText } from "../state/records/idempotency.js";
 import type { TopicState } from "../state/topics.js";
 import { serialKey } from "../state/transactions.js";
@@ -22,9 +23,8 @@ interface Selection {
 
 export class WaitingMessages {
   private readonly byPlace: Map<Place, Selection[]> = new Map();
-  /** The `identityText` of each waiting message that has an idempotency key. */
+  /** The `identityText` of the idempotency keys that waiting messages have taken. The shard's log has none of them. */
   private readonly identities: Set<string> = new Set();
-  private turn: number = 0;
 
   private constructor(
     private readonly receiver: ShardContents,
@@ -45,23 +45,23 @@ export class WaitingMessages {
   }
 
   async *inQueue(queue: number): AsyncGenerator<ReceivedMessage> {
-    for await (const messages of this.read(queue)) for (const message of messages) yield { ...message, queue };
+    for await (const page of this.read(queue)) for (const { message } of page) yield { ...message!, queue };
   }
 
-  async *timers(): AsyncGenerator<FoundMessage[]> {
-    for await (const messages of this.read("timers")) {
-      yield messages.map((message) => {
-        const { delayMs, deliverAtMs, storedAtMs } = message;
-        return create(FoundMessageSchema, { message, dueAtMs: delayMs > 0n ? storedAtMs + delayMs : deliverAtMs });
-      });
-    }
+  timers(): AsyncGenerator<FoundMessage[]> {
+    return this.read("timers");
   }
 
   private async add(sender: ShardContents, batch: OutboxBatch): Promise<void> {
-    for (const [index, message] of (await sender.messagesIn(batch)).entries()) {
-      assignQueue(message, this.topic.definition.keyQueues);
-      if (await this.isDuplicate(message, batch.timeMs)) continue;
-      const place = this.placeOf(message);
+    const { topic } = this;
+    const messages = await sender.messagesIn(batch);
+    for (const message of messages) assignQueue(message, topic.definition.keyQueues);
+    const keys = await this.receiver.keysOf(topic, batch, messages);
+    const nextQueue = spreader({ messages }, { topic, start: 0, end: messages.length });
+    for (const [index, message] of messages.entries()) {
+      if (keys && !(keys.admits(index, message, []) && this.takeKey(message))) continue;
+      const queue = message.queue < 0 ? nextQueue() : message.queue;
+      const place = dueTime(message, batch.timeMs) > 0 ? "timers" : queue;
       const selections = this.byPlace.get(place) ?? [];
       this.byPlace.set(place, selections);
       if (selections.at(-1)?.batch !== batch) selections.push({ sender, batch, indexes: [] });
@@ -69,31 +69,26 @@ export class WaitingMessages {
     }
   }
 
-  private async isDuplicate(message: IncomingMessage, atMs: number): Promise<boolean> {
-    const { topic, identities } = this;
+  /** False if an earlier waiting batch has taken the message's idempotency key. */
+  private takeKey(message: IncomingMessage): boolean {
     const identity = identityOf(message, message.idempotencyKey);
-    if (!identity || topic.definition.settings!.idempotencyWindowMs === 0n) return false;
+    if (!identity || this.topic.definition.settings!.idempotencyWindowMs === 0n) return true;
     const text = identityText(identity.key, identity.scope);
-    if (identities.has(text)) return true;
-    identities.add(text);
-    return this.receiver.isKeyUsed(topic, { ...identity, queue: message.queue }, atMs);
-  }
-
-  private placeOf({ queue, delayMs, deliverAtMs }: IncomingMessage): Place {
-    if (delayMs > 0 || deliverAtMs > 0) return "timers";
-    const { ownQueues } = this.topic;
-    return queue >= 0 ? queue : ownQueues[this.turn++ % ownQueues.length]!;
+    const isFree = !this.identities.has(text);
+    this.identities.add(text);
+    return isFree;
   }
 
   /** A message gets the time of its step, and an id that is the same at every reading. */
-  private async *read(place: Place): AsyncGenerator<ReceivedMessage[]> {
+  private async *read(place: Place): AsyncGenerator<FoundMessage[]> {
     for (const { sender, batch, indexes } of this.byPlace.get(place) ?? []) {
       const messages = await sender.messagesIn(batch);
       yield indexes.map((index) => {
-        const { bytes, start, end } = messages[index]!;
-        const id = `${sender.state.shard}-${serialKey(batch.id!)}-${index}`;
-        const storedAtMs = BigInt(batch.timeMs);
-        return { ...fromBinary(ReceivedMessageSchema, bytes.subarray(start, end)), id, storedAtMs };
+        const sent = messages[index]!;
+        const message = fromBinary(ReceivedMessageSchema, sent.bytes.subarray(sent.start, sent.end));
+        message.id = `${sender.state.shard}-${serialKey(batch.id!)}-${index}`;
+        message.storedAtMs = BigInt(batch.timeMs);
+        return create(FoundMessageSchema, { message, dueAtMs: BigInt(dueTime(sent, batch.timeMs)) });
       });
     }
   }

@@ -67,10 +67,15 @@ it.each([
   });
 });
 
-it("restores a topic with what waited in an outbox, each message once", { timeout: 120_000 }, async () => {
+it.each([
+  { window: "a window", idempotencyWindowMs: HOUR_MS, waited: ["keyed", "new key", "last"] },
+  // Without a window, a key is still a duplicate within its own batch.
+  { window: "no window", idempotencyWindowMs: 0, waited: ["keyed", "used key", "new key", "last", "next step"] },
+])("restores what waited in an outbox, with $window", { timeout: 120_000 }, async (row) => {
+  const { idempotencyWindowMs, waited } = row;
   const { data, client, address } = await serve();
   const { admin } = client;
-  for (const name of ["in", "out"]) await admin.createTopic({ name, queues: 1 });
+  for (const name of ["in", "out"]) await admin.createTopic({ name, queues: 1, idempotencyWindowMs });
   const shardOf = async (topic: string) => (await admin.describeTopic(topic)).status.queues[0]!.shard;
   expect(await shardOf("in")).not.toBe(await shardOf("out"));
   for (const topic of ["in", "out"]) await admin.createGroup({ topic, name: "stage" });
@@ -80,18 +85,19 @@ it("restores a topic with what waited in an outbox, each message once", { timeou
     [{ body: "arrived" }],
     [
       { body: "keyed", orderKey: "k", tag: "t", properties: { p: "q" } },
-      { body: "duplicate", idempotencyKey: "used" },
+      { body: "used key", idempotencyKey: "used" },
       { body: "new key", idempotencyKey: "new" },
       { body: "duplicate", idempotencyKey: "new" },
       { body: "timer", delayMs: HOUR_MS, lookupKeys: ["order-17"] },
       { body: "last" },
     ],
+    [{ body: "next step", idempotencyKey: "new" }],
   ];
-  client.consume({ topic: "in", group: "stage", concurrency: 2, ...quiet }, (message) => {
+  client.consume({ topic: "in", group: "stage", concurrency: 3, ...quiet }, (message) => {
     for (const output of steps[Number(message.text())]!) message.emit("out", output);
   });
 
-  // The first batch is stored but stays in the outbox. The second never leaves.
+  // The first batch is stored but stays in the outbox. The others never leave.
   vi.spyOn(OutboxRelay.prototype as unknown as { finish(): void }, "finish").mockReturnValue();
   await client.producer().send("in", { body: "0" });
   await expect.poll(() => bodies(client, "out"), PATIENT).toEqual(["first", "arrived"]);
@@ -99,20 +105,20 @@ it("restores a topic with what waited in an outbox, each message once", { timeou
   const beforeMs = Date.now();
   await client.producer().send("in", { body: "1" });
   await expect.poll(() => inOutbox(client), PATIENT).toBe(7);
+  await client.producer().send("in", { body: "2" });
+  await expect.poll(() => inOutbox(client), PATIENT).toBe(8);
   // A send is answered once all before it in the log is written.
   await client.producer().send("in", { delayMs: HOUR_MS });
   const backup = await backUpData(data, folder());
 
   const remote = new RemoteCluster({ addresses: [address], timeoutMs: 60_000 });
   const result = await restoreTopic(remote, backup, "out", "copy").finally(() => remote.close());
-  expect(result).toMatchObject({ messages: 5, delayed: 1 });
+  expect(result).toMatchObject({ messages: 2 + waited.length, delayed: 1 });
   const { messages } = await readAll(client, "copy");
-  expect(messages.map((message) => message.text())).toEqual(["first", "arrived", "keyed", "new key", "last"]);
-  expect(messages.slice(2, 4)).toMatchObject([
-    { orderKey: "k", tag: "t", properties: { p: "q" } },
-    { idempotencyKey: "new" },
-  ]);
-  expect(await backlog(client, { topic: "copy", name: "stage" })).toEqual({ ...SETTLED, ready: 4 });
+  expect(messages.map((message) => message.text())).toEqual(["first", "arrived", ...waited]);
+  expect(messages[2]).toMatchObject({ orderKey: "k", tag: "t", properties: { p: "q" } });
+  expect(messages.find((message) => message.text() === "new key")).toMatchObject({ idempotencyKey: "new" });
+  expect(await backlog(client, { topic: "copy", name: "stage" })).toEqual({ ...SETTLED, ready: 1 + waited.length });
   const [timer] = await all(admin.findMessages({ topic: "copy", lookupKey: "order-17", delayed: true }));
   expect(timer!.dueAt!.getTime() - HOUR_MS).toSatisfy((ms: number) => ms >= beforeMs && ms <= Date.now());
 });

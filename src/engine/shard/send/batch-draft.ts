@@ -19,13 +19,9 @@ import type { Needs } from "../parts.js";
 import type { BatchKeys } from "./batch-keys.js";
 import { Enqueuing } from "./enqueuing.js";
 import { queueAfterMoves } from "./key-moves.js";
+import { dueTime, spreader } from "./placement.js";
 import { QueueOrder } from "./queue-order.js";
 import type { Serials } from "./serials.js";
-
-/** One batch's unkeyed messages go to at most this many queues, so that its cost does not grow with the topic's. */
-const SPREAD_QUEUES_MAX = 8;
-/** A batch of several topics has few messages of each. Spread out, each would be a run to store, index and read. */
-const MIXED_MESSAGES_PER_QUEUE = 64;
 
 export interface SendListener {
   delayed(first: Due): void;
@@ -56,8 +52,6 @@ interface HeldSend {
 }
 
 const queueOrder = new QueueOrder();
-/** By topic, the place among its queues where the next unkeyed message goes. */
-const rotations: WeakMap<TopicState, number> = new WeakMap();
 
 export function checkTimerRoom({ state }: Needs<"state">, count: number): void {
   if (count > 0 && state.timers.size + count > LIMITS.pendingTimers)
@@ -97,10 +91,11 @@ export class BatchDraft {
   }
 
   /** A half message that is being committed keeps its id. Returns its offset, or -1 if it becomes a delayed message. */
-  addCommitted(topic: TopicState, message: StoredMessage, { delayMs, deliverAtMs }: IncomingMessage): number {
-    const dueAtMs = Math.max(this.wallMs + delayMs, deliverAtMs);
-    if (delayMs === 0 && deliverAtMs === 0) return this.enqueuing.addHeld(topic, message);
-    this.kept.push({ topicId: topic.id, queue: message.queue, id: message, message, dueAtMs });
+  addCommitted(topic: TopicState, message: StoredMessage, sent: IncomingMessage): number {
+    const dueAtMs = dueTime(sent, this.wallMs);
+    if (dueAtMs === 0) return this.enqueuing.addHeld(topic, message);
+    const { queue } = message;
+    this.kept.push({ topicId: topic.id, queue, id: message, message, dueAtMs: Math.max(dueAtMs, this.wallMs) });
     return -1;
   }
 
@@ -157,7 +152,7 @@ export class BatchDraft {
     const { batch, wallMs, outcomes, held } = this;
     const { shard } = this.deps.state;
     const { topic, keys } = part;
-    const nextQueue = this.spreader(part);
+    const nextQueue = spreader(batch, part);
     queueOrder.clear();
     for (let index = part.start; index < part.end; index++) {
       const message = batch.messages[index]!;
@@ -177,7 +172,7 @@ export class BatchDraft {
       if (keys && !keys.admits(index, message, outcomes)) continue;
       if (queue < 0) queue = nextQueue();
       if (message.orderKeyEnd > message.orderKeyStart) topic.isKeyed = true;
-      const dueAtMs = message.delayMs > 0 ? wallMs + message.delayMs : message.deliverAtMs;
+      const dueAtMs = dueTime(message, wallMs);
       if (batch.transaction || dueAtMs > wallMs) held.push({ topicId: topic.id, index, queue, dueAtMs });
       // A message whose due time has passed must not overtake timers that came due before it.
       else if (dueAtMs > 0 && this.deps.listener.hasDueTimers(topic, wallMs))
@@ -198,23 +193,6 @@ export class BatchDraft {
         if (message.isRequest) this.requests.push({ topic, receipt, message });
       }
     }
-  }
-
-  /** Spreads a topic's unkeyed messages evenly over a few queues, starting after those that the last batch used. */
-  private spreader({ topic, start, end }: Part): () => number {
-    const { messages, parts = [] } = this.batch;
-    let count = 0;
-    for (let index = start; index < end; index++) {
-      const message = messages[index]!;
-      if (!(message instanceof GantryError) && message.queue < 0) count++;
-    }
-    const queues = topic.ownQueues;
-    const shares = parts.length > 1 ? Math.ceil(count / MIXED_MESSAGES_PER_QUEUE) : count;
-    const width = Math.min(shares, queues.length, SPREAD_QUEUES_MAX);
-    const first = rotations.get(topic) ?? 0;
-    if (count > 0) rotations.set(topic, (first + width) % queues.length);
-    let dealt = 0;
-    return (): number => queues[(first + Math.floor((dealt++ * width) / count)) % queues.length]!;
   }
 
   private receipt(queue: number): Receipt & { offset: number } {
