@@ -98,11 +98,11 @@ export async function withClient<Result>(
     return await use(client);
   } catch (caught) {
     if (!(caught instanceof GantryError) || !caught.hint) throw caught;
-    const { code, reason, retryable, outcomeUnknown } = caught;
+    const { code, wording, retryable, outcomeUnknown } = caught;
     const hint = aimAdvice(caught.hint, routeFlags(options));
     throw hint === caught.hint
       ? caught
-      : new GantryError(code, reason, { hint, retryable, outcomeUnknown, cause: caught });
+      : new GantryError(code, wording.reason, { hint, retryable, outcomeUnknown, cause: caught });
   } finally {
     await client.close();
   }

@@ -1,7 +1,7 @@
 // Words the errors of the SDK and the server with the command's flags, or with the keys of a file of definitions.
 import type { Command } from "commander";
-import type { GantryError } from "../common/model/errors.js";
-import { renameFields } from "../common/model/reports/field-names.js";
+import { type GantryError, withHint } from "../common/model/errors.js";
+import { type FieldNamer, renameFields } from "../common/model/reports/field-names.js";
 
 /** The flags that have other words than their fields. */
 const OTHER_FLAGS: ReadonlyMap<string, string> = new Map([
@@ -13,9 +13,8 @@ const OTHER_FLAGS: ReadonlyMap<string, string> = new Map([
   ["--copy-bytes-per-second", "--copy-rate"],
 ]);
 
-function reword({ code, message }: GantryError, nameOf: (flag: string) => string | undefined): string {
-  // An error in a filter repeats the filter, whose names are the user's.
-  return code === "INVALID_FILTER" ? message : renameFields(message, nameOf);
+function reword({ wording, localReason }: GantryError, nameOf: FieldNamer): string {
+  return withHint(localReason ?? renameFields(wording.reason, nameOf), renameFields(wording.hint, nameOf));
 }
 
 /** The error's message, with each field that `command` has a flag for named as that flag. */

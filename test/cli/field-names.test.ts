@@ -3,7 +3,9 @@ import { withFlagNames, withKeyNames } from "../../src/cli/field-names.js";
 import { ENTRY_KEYS } from "../../src/cli/commands/definitions/definitions-file.js";
 import { createProgram } from "../../src/cli/program.js";
 import { connect } from "../../src/client/index.js";
+import { errorFromProto, errorToProto } from "../../src/common/model/encoding/error-proto.js";
 import { GantryError } from "../../src/common/model/errors.js";
+import { fieldName, words } from "../../src/common/model/wording.js";
 import { startServer } from "../../src/server/server.js";
 import { leaves } from "../support/command-lines.js";
 
@@ -28,6 +30,26 @@ it.each<[string, () => Promise<unknown>, string]>([
     "gantry send",
     async () => client.producer().send(topic, { orderKey: "k".repeat(256) }),
     "--order-key: 256 bytes is over the limit of 255. Shorten it.",
+  ],
+  [
+    "gantry send",
+    async () => client.producer().send(topic, { queue: 0, orderKey: "k" }),
+    "A message cannot have both --queue and --order-key. Leave one of them out.",
+  ],
+  [
+    "gantry send",
+    async () => client.producer().send(topic, { ttlMs: 400 * 86_400_000 }),
+    "--ttl: 34,560,000,000 ms is over the limit of 366d. Give a year at most, or leave it out.",
+  ],
+  [
+    "gantry request",
+    async () => client.request(topic, {}, { timeoutMs: 0 }),
+    "--timeout must be a whole number from 1ms to 1h, but it is 0s.",
+  ],
+  [
+    "group update",
+    () => admin.updateGroup({ ...group, ackTimeoutMs: 0 }),
+    "--ack-timeout: 0s is below the minimum of 1ms. Use a value from 1ms to 1d.",
   ],
   [
     "gantry find",
@@ -63,6 +85,17 @@ it.each<[string, () => Promise<unknown>, string]>([
 ])("words a refusal of %j with its flags and durations", async (path, call, message) => {
   const error = GantryError.from(await call().catch((caught: unknown) => caught));
   expect(withFlagNames(error, named(path))).toBe(message);
+});
+
+it("leaves alone what only looks like a field", () => {
+  const error = new GantryError("INVALID_ARGUMENT", "queue: it has no orderKey.", { hint: "In code, set ttlMs to 5." });
+  expect(withFlagNames(error, named("gantry send"))).toBe(error.message);
+});
+
+it("leaves out a field that was cut from a long error on its way", () => {
+  const [name, padding] = [fieldName("order_key"), "x".repeat(1010)];
+  const sent = errorToProto(new GantryError("INVALID_ARGUMENT", words`${name} ${padding} ${name}.`));
+  expect(withFlagNames(errorFromProto(sent), named("gantry send"))).toBe(`--order-key ${padding} ord`);
 });
 
 it("words a refusal of a definition with the file's keys", async () => {

@@ -10,7 +10,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file gantry/v1/error.proto.
  */
 export const file_gantry_v1_error: GenFile = /*@__PURE__*/
-  fileDesc("ChVnYW50cnkvdjEvZXJyb3IucHJvdG8SCWdhbnRyeS52MSKjAQoFRXJyb3ISDAoEY29kZRgBIAEoCRIOCgZyZWFzb24YAiABKAkSDAoEaGludBgDIAEoCRIRCglyZXRyeWFibGUYBCABKAgSFwoPb3V0Y29tZV91bmtub3duGAUgASgIEhIKBWZpZWxkGAYgASgJSACIAQESFgoJc3RvcmVkX2lkGBQgASgJSAGIAQFCCAoGX2ZpZWxkQgwKCl9zdG9yZWRfaWRCH1ABWhtnYW50cnltcS9nYW50cnkvdjE7Z2FudHJ5djFiBnByb3RvMw");
+  fileDesc("ChVnYW50cnkvdjEvZXJyb3IucHJvdG8SCWdhbnRyeS52MSKFAgoFRXJyb3ISDAoEY29kZRgBIAEoCRIOCgZyZWFzb24YAiABKAkSDAoEaGludBgDIAEoCRIRCglyZXRyeWFibGUYBCABKAgSFwoPb3V0Y29tZV91bmtub3duGAUgASgIEhIKBWZpZWxkGAYgASgJSACIAQESMAoPcmVhc29uX21lbnRpb25zGAcgAygLMhcuZ2FudHJ5LnYxLkZpZWxkTWVudGlvbhIuCg1oaW50X21lbnRpb25zGAggAygLMhcuZ2FudHJ5LnYxLkZpZWxkTWVudGlvbhIWCglzdG9yZWRfaWQYFCABKAlIAYgBAUIICgZfZmllbGRCDAoKX3N0b3JlZF9pZCJXCgxGaWVsZE1lbnRpb24SDQoFc3RhcnQYASABKA0SCwoDZW5kGAIgASgNEg0KBWZpZWxkGAMgASgJEhIKBXZhbHVlGAQgASgBSACIAQFCCAoGX3ZhbHVlQh9QAVobZ2FudHJ5bXEvZ2FudHJ5L3YxO2dhbnRyeXYxYgZwcm90bzM");
 
 /**
  * What went wrong. A failed call carries one among its status details; a refused message has one in its result.
@@ -61,6 +61,20 @@ export type Error = Message<"gantry.v1.Error"> & {
   field?: string | undefined;
 
   /**
+   * Where `reason` mentions fields, in the order of the text. A tool can put its own names and units there.
+   *
+   * @generated from field: repeated gantry.v1.FieldMention reason_mentions = 7;
+   */
+  reasonMentions: FieldMention[];
+
+  /**
+   * The same for `hint`.
+   *
+   * @generated from field: repeated gantry.v1.FieldMention hint_mentions = 8;
+   */
+  hintMentions: FieldMention[];
+
+  /**
    * Of a failed Request: the request itself is stored, with this id, and may still be processed.
    *
    * @generated from field: optional string stored_id = 20;
@@ -74,4 +88,46 @@ export type Error = Message<"gantry.v1.Error"> & {
  */
 export const ErrorSchema: GenMessage<Error> = /*@__PURE__*/
   messageDesc(file_gantry_v1_error, 0);
+
+/**
+ * A stretch of an error's text that names a field, or gives a value of it.
+ *
+ * @generated from message gantry.v1.FieldMention
+ */
+export type FieldMention = Message<"gantry.v1.FieldMention"> & {
+  /**
+   * Counted in UTF-16 code units from 0, as is `end`.
+   *
+   * @generated from field: uint32 start = 1;
+   */
+  start: number;
+
+  /**
+   * The place after the stretch. If it is past the end of the text, the text was cut: ignore the mention.
+   *
+   * @generated from field: uint32 end = 2;
+   */
+  end: number;
+
+  /**
+   * Such as "ack_timeout_ms" or "selection.order_key".
+   *
+   * @generated from field: string field = 3;
+   */
+  field: string;
+
+  /**
+   * Set if the stretch gives this value of the field. Otherwise it names the field.
+   *
+   * @generated from field: optional double value = 4;
+   */
+  value?: number | undefined;
+};
+
+/**
+ * Describes the message gantry.v1.FieldMention.
+ * Use `create(FieldMentionSchema)` to create a new message.
+ */
+export const FieldMentionSchema: GenMessage<FieldMention> = /*@__PURE__*/
+  messageDesc(file_gantry_v1_error, 1);
 

@@ -1,4 +1,5 @@
 import { GantryError } from "./errors.js";
+import { fieldName, fieldValue, words } from "./wording.js";
 
 /** The refusal at a limit that frees up by itself. `name` is its row in docs/limits.md. */
 export function atLimit(name: string, limit: number, hint: string, outcomeUnknown: boolean = false): GantryError {
@@ -16,6 +17,7 @@ export function tooLarge(
   field: string = label,
 ): GantryError {
   const count = (value: number): string => value.toLocaleString("en-US");
-  const reason = `${label}: ${count(size)} ${unit} is over the limit of ${count(limit)}.`;
+  const most = fieldValue(field, limit, count(limit));
+  const reason = words`${fieldName(field, label)}: ${count(size)} ${unit} is over the limit of ${most}.`;
   return new GantryError("LIMIT_EXCEEDED", reason, { hint, field });
 }

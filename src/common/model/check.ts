@@ -5,6 +5,7 @@
 import { GantryError, quote } from "./errors.js";
 import { checkName, type NameKind } from "./names.js";
 import { foldName, nearName } from "./suggest.js";
+import { fieldName, fieldValue, type Words, words } from "./wording.js";
 
 /** Throws unless `value` suits the field. It is not called for an optional field that is undefined. */
 export type FieldRule = (value: unknown, field: string) => void;
@@ -31,7 +32,7 @@ const SYNONYMS: Readonly<Record<string, readonly string[]>> = {
   expiration: ["ttlMs"],
 };
 
-export function invalid(reason: string, hint: string): GantryError {
+export function invalid(reason: Words, hint: Words): GantryError {
   return new GantryError("INVALID_ARGUMENT", reason, { hint });
 }
 
@@ -44,8 +45,10 @@ function describe(value: unknown): string {
   return Array.isArray(value) ? "an array" : "an object";
 }
 
-export function wrongType(field: string, expected: string, value: unknown, hint: string = ""): GantryError {
-  return invalid(`${field} must be ${expected}, but it is ${describe(value)}.`, hint);
+export function wrongType(field: string, expected: Words, value: unknown, hint: string = ""): GantryError {
+  const isWhole = Number.isSafeInteger(value) && (value as number) >= 0;
+  const given = isWhole ? fieldValue(field, value as number) : describe(value);
+  return invalid(words`${fieldName(field)} must be ${expected}, but it is ${given}.`, hint);
 }
 
 function suggestion(word: string, known: readonly string[]): string | undefined {
@@ -92,7 +95,7 @@ export function checkFields<Shape>(
 export function checkWellFormed(value: string, field: string): void {
   if ((value as string & { isWellFormed(): boolean }).isWellFormed()) return;
   throw invalid(
-    `${field}: the text holds half of a surrogate pair, which UTF-8 cannot carry.`,
+    words`${fieldName(field)}: the text holds half of a surrogate pair, which UTF-8 cannot carry.`,
     "Cut text between characters, or send bytes in the body.",
   );
 }
@@ -121,8 +124,9 @@ export function integer(min: number, max: number = Number.MAX_SAFE_INTEGER): Fie
   return (value: unknown, field: string): void => {
     if (Number.isInteger(value) && (value as number) >= min && (value as number) <= max) return;
     // The text is built only on failure, since a process's first use of a locale is slow.
-    const top = max === Number.MAX_SAFE_INTEGER ? "" : ` to ${max.toLocaleString("en-US")}`;
-    throw wrongType(field, `a whole number from ${min}${top}`, value);
+    const top =
+      max === Number.MAX_SAFE_INTEGER ? "" : words` to ${fieldValue(field, max, max.toLocaleString("en-US"))}`;
+    throw wrongType(field, words`a whole number from ${fieldValue(field, min)}${top}`, value);
   };
 }
 

@@ -1,4 +1,5 @@
 import { printable } from "../util/printable.js";
+import { type Wording, wordingOf, type Words } from "./wording.js";
 
 /** The gRPC status that each stable code travels under. Codes are only ever added. */
 export const ERROR_STATUS = {
@@ -51,7 +52,7 @@ export type Unreachable = "network" | "tls";
 
 export interface ErrorOptions {
   /** The next step, as a sentence. */
-  hint?: string;
+  hint?: Words;
   /** The same call may succeed later. */
   retryable?: boolean;
   /** The write may have happened. When false, it was refused and nothing was stored. */
@@ -67,13 +68,15 @@ export interface ErrorOptions {
   cause?: unknown;
 }
 
-function withHint(reason: string, hint: string | undefined): string {
+export function withHint(reason: string, hint: string): string {
   return hint ? `${reason} ${hint}` : reason;
 }
 
 /** The one error class: a stable `code` for programs, a cause and a `hint` for people. */
 export class GantryError extends Error {
   override readonly name: string = "GantryError";
+  /** The cause alone. `message` is this and the hint. */
+  readonly reason: string;
   readonly hint: string;
   readonly retryable: boolean;
   readonly outcomeUnknown: boolean;
@@ -82,15 +85,20 @@ export class GantryError extends Error {
   declare readonly storedId?: string;
   declare readonly unreachable?: Unreachable;
   declare readonly localReason?: string;
+  /** `reason` and `hint`, with the places where they mention fields. */
+  declare readonly wording: { readonly reason: Wording; readonly hint: Wording };
 
   constructor(
     readonly code: ErrorCode,
-    /** The cause alone. `message` is this and the hint. */
-    readonly reason: string,
+    words: Words,
     options: ErrorOptions = {},
   ) {
-    super(withHint(options.localReason ?? reason, options.hint), "cause" in options ? { cause: options.cause } : {});
-    this.hint = options.hint ?? "";
+    const [reason, hint] = [wordingOf(words), wordingOf(options.hint ?? "")];
+    super(withHint(options.localReason ?? reason.text, hint.text), "cause" in options ? { cause: options.cause } : {});
+    this.reason = reason.text;
+    this.hint = hint.text;
+    // Not enumerable, so that a printed error does not show its text once more.
+    Object.defineProperty(this, "wording", { value: { reason, hint } });
     this.retryable = options.retryable ?? false;
     this.outcomeUnknown = options.outcomeUnknown ?? false;
     if (options.field !== undefined) this.field = options.field;
@@ -121,7 +129,8 @@ export function publicMessage({ reason, hint }: GantryError): string {
 /** The same error with `outcomeUnknown` set for a whole call: the last try's error describes only that try. */
 export function withOutcome(error: GantryError, outcomeUnknown: boolean): GantryError {
   if (error.outcomeUnknown === outcomeUnknown) return error;
-  const { code, reason, hint, retryable, field, storedId, unreachable, localReason } = error;
+  const { code, retryable, field, storedId, unreachable, localReason } = error;
+  const { reason, hint } = error.wording;
   return new GantryError(code, reason, { hint, retryable, outcomeUnknown, field, storedId, unreachable, localReason });
 }
 

@@ -1,5 +1,6 @@
 import { GantryError, quote } from "./errors.js";
 import { LIMITS } from "./limits.js";
+import { fieldName, words } from "./wording.js";
 
 export type NameKind = "topic" | "group" | "member" | "broker" | "transaction group" | "producer" | "principal";
 
@@ -31,7 +32,8 @@ export function groupNotFound(topic: string, group: string): GantryError {
 
 /** `field` is the request's field that named the queue. */
 export function noSuchQueue(topic: string, queue: number, queueCount: number, field?: string): GantryError {
-  const reason = `${field === undefined ? "Topic" : `${field}: topic`} ${quote(topic)} has no queue ${queue}.`;
+  const subject = field === undefined ? "Topic" : words`${fieldName(field)}: topic`;
+  const reason = words`${subject} ${quote(topic)} has no queue ${String(queue)}.`;
   const hint = queueCount === 1 ? "Its only queue is 0." : `Its queues are 0 to ${queueCount - 1}.`;
   return new GantryError("INVALID_ARGUMENT", reason, { hint, field });
 }

@@ -38,9 +38,9 @@ export function notDone(reason: string, hint?: string): GantryError {
 }
 
 /** Names a setting as its form does. */
-function withLabels({ code, reason, hint }: GantryError): GantryError {
+function withLabels({ code, wording, hint }: GantryError): GantryError {
   const labelOf = (flag: string): string | undefined => SETTINGS.find((setting) => setting.flag === flag)?.label;
-  return new GantryError(code, code === "INVALID_FILTER" ? reason : renameFields(reason, labelOf), { hint });
+  return new GantryError(code, renameFields(wording.reason, labelOf), { hint });
 }
 
 function Refusal({ error }: { error: GantryError }): VNode {

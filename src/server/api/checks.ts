@@ -10,12 +10,13 @@ import { DEFAULTS, LIMITS } from "../../common/model/limits.js";
 import { checkName, noSuchQueue } from "../../common/model/names.js";
 import type { Page } from "../../common/model/shard-api.js";
 import { tooLarge } from "../../common/model/at-limit.js";
+import { fieldName, fieldValue, type Wording, type Words, words } from "../../common/model/wording.js";
 
 /** The last millisecond of the year 9999. The Index holds times in 48 bits. */
 export const TIME_MS_MAX = 253_402_300_799_999;
 
-export function invalidField(field: string, problem: string, hint: string): GantryError {
-  return new GantryError("INVALID_ARGUMENT", `${field}: ${problem}.`, { hint, field });
+export function invalidField(field: string, problem: Words, hint: Words): GantryError {
+  return new GantryError("INVALID_ARGUMENT", words`${fieldName(field)}: ${problem}.`, { hint, field });
 }
 
 /** Passes a field that is not set. Without a `max`, the value must still be exact as a number. */
@@ -26,23 +27,21 @@ export function checkRange(
   max: number = Number.MAX_SAFE_INTEGER,
 ): void {
   if (value === undefined || (value >= min && value <= max)) return;
-  const show = (count: number | bigint): string => count.toLocaleString("en-US");
-  const hint = `Use a value from ${show(min)} to ${show(max)}.`;
-  if (value < min) throw invalidField(field, `${show(value)} is below the minimum of ${show(min)}`, hint);
-  throw new GantryError("LIMIT_EXCEEDED", `${field}: ${show(value)} is over the limit of ${show(max)}.`, {
-    hint,
-    field,
-  });
+  const show = (count: number | bigint): Wording => fieldValue(field, count, count.toLocaleString("en-US"));
+  const hint = words`Use a value from ${show(min)} to ${show(max)}.`;
+  if (value < min) throw invalidField(field, words`${show(value)} is below the minimum of ${show(min)}`, hint);
+  const reason = words`${fieldName(field)}: ${show(value)} is over the limit of ${show(max)}.`;
+  throw new GantryError("LIMIT_EXCEEDED", reason, { hint, field });
 }
 
-export function notUpgraded(feature: string): GantryError {
-  return new GantryError("FORMAT_UNSUPPORTED", `${feature} needs every node of the cluster to run this release.`, {
+export function notUpgraded(feature: Words): GantryError {
+  return new GantryError("FORMAT_UNSUPPORTED", words`${feature} needs every node of the cluster to run this release.`, {
     hint: "Finish the upgrade, and see how far it is with: gantry cluster status",
   });
 }
 
 /** Refuses a feature that a node of the last release would misread. */
-export function checkFormat(directory: { allowsFormat(version: number): boolean }, feature: string): void {
+export function checkFormat(directory: { allowsFormat(version: number): boolean }, feature: Words): void {
   if (!directory.allowsFormat(2)) throw notUpgraded(feature);
 }
 

@@ -5,19 +5,14 @@ import { type ErrorCode, GantryError } from "../errors.js";
 /** An oversized status hangs a whole grpc-js connection. */
 const TEXT_CHARACTERS_MAX = 1024;
 
-export function errorToProto({
-  code,
-  reason,
-  hint,
-  retryable,
-  outcomeUnknown,
-  field,
-  storedId,
-}: GantryError): ErrorProto {
+export function errorToProto({ code, wording, retryable, outcomeUnknown, field, storedId }: GantryError): ErrorProto {
+  const { reason, hint } = wording;
   return create(ErrorSchema, {
     code,
-    reason: reason.slice(0, TEXT_CHARACTERS_MAX),
-    hint: hint.slice(0, TEXT_CHARACTERS_MAX),
+    reason: reason.text.slice(0, TEXT_CHARACTERS_MAX),
+    reasonMentions: [...reason.mentions],
+    hint: hint.text.slice(0, TEXT_CHARACTERS_MAX),
+    hintMentions: [...hint.mentions],
     retryable,
     outcomeUnknown,
     field,
@@ -26,14 +21,9 @@ export function errorToProto({
 }
 
 /** A code from a newer broker is passed on as it is. */
-export function errorFromProto({
-  code,
-  reason,
-  hint,
-  retryable,
-  outcomeUnknown,
-  field,
-  storedId,
-}: ErrorProto): GantryError {
+export function errorFromProto(error: ErrorProto): GantryError {
+  const { code, retryable, outcomeUnknown, field, storedId } = error;
+  const reason = { text: error.reason, mentions: error.reasonMentions };
+  const hint = { text: error.hint, mentions: error.hintMentions };
   return new GantryError(code as ErrorCode, reason, { hint, retryable, outcomeUnknown, field, storedId });
 }

@@ -14,6 +14,7 @@ import {
   type FieldLimit,
   MESSAGE_LIMITS,
 } from "../messages/message-rules.js";
+import { fieldName } from "../wording.js";
 
 const FIELDS: ReadonlySet<string> = new Set<keyof OutgoingMessage>(["body", ...OUTGOING_FIELDS]);
 
@@ -71,7 +72,8 @@ export class MessageEncoder {
       this.addKey(MESSAGE_TAGS.idempotencyKey, idempotencyKey, "idempotencyKey", MESSAGE_LIMITS.idempotencyKey);
     if (queue !== undefined) {
       uint32(queue, "queue");
-      if (this.keyHash >= 0) throw conflictingFields("queue", orderKey ? "orderKey" : "idempotencyKey");
+      if (this.keyHash >= 0)
+        throw conflictingFields(fieldName("queue"), fieldName(orderKey ? "orderKey" : "idempotencyKey"));
       this.addNumber(MESSAGE_TAGS.queue, queue);
     }
     if (message.priority !== undefined) this.addPriority(message.priority);
@@ -171,7 +173,8 @@ export class MessageEncoder {
   }
 
   private addDelay(delayMs: number | undefined, deliverAt: Date | undefined): void {
-    if (delayMs !== undefined && deliverAt !== undefined) throw conflictingFields("delayMs", "deliverAt");
+    if (delayMs !== undefined && deliverAt !== undefined)
+      throw conflictingFields(fieldName("delayMs"), fieldName("deliverAt"));
     if (delayMs !== undefined) {
       waitMs(delayMs, "delayMs");
       checkLimit(MESSAGE_LIMITS.delay, delayMs, "delayMs");

@@ -5,6 +5,7 @@
 import { tooLarge } from "../at-limit.js";
 import { GantryError } from "../errors.js";
 import { LIMITS } from "../limits.js";
+import { fieldName, type Words, words } from "../wording.js";
 
 export interface FieldLimit {
   /** The name in gantry.v1.Message. It becomes the error's `field`. */
@@ -60,7 +61,7 @@ export function checkLimit(limit: FieldLimit, size: number, label?: string): voi
 }
 
 export function emptyField({ field, label: usual }: FieldLimit, label: string = usual): GantryError {
-  return new GantryError("INVALID_ARGUMENT", `${label} is empty.`, {
+  return new GantryError("INVALID_ARGUMENT", words`${fieldName(field, label)} is empty.`, {
     hint: "Give it a value, or leave it out.",
     field,
   });
@@ -74,8 +75,8 @@ export function checkPriority(priority: number): void {
   });
 }
 
-export function conflictingFields(first: string, second: string): GantryError {
-  return new GantryError("INVALID_ARGUMENT", `A message cannot have both ${first} and ${second}.`, {
+export function conflictingFields(first: Words, second: Words): GantryError {
+  return new GantryError("INVALID_ARGUMENT", words`A message cannot have both ${first} and ${second}.`, {
     hint: "Leave one of them out.",
   });
 }

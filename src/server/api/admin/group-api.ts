@@ -18,6 +18,7 @@ import { GantryError, quote } from "../../../common/model/errors.js";
 import { checkName, groupNotFound, memberConnected } from "../../../common/model/names.js";
 import { digestOf, mergeDigests } from "../../../common/model/reports/digests.js";
 import type { ShardApi } from "../../../common/model/shard-api.js";
+import { words } from "../../../common/model/wording.js";
 import { invalidPageToken, itemBytes } from "../../../cluster/routing/merge-pages.js";
 import { byQueue, mergeGroupStatus } from "../../../cluster/routing/merge-status.js";
 import { askEach, shardsOf, writeEach } from "../../../cluster/routing/shard-lookup.js";
@@ -57,7 +58,7 @@ export class GroupApi {
     const settings = reclaims ? { ...ref.group.settings!, maxIdleMs: asked.maxIdleMs } : ref.group.settings!;
     const differences = groupDifferences(settings, asked);
     if (differences.length > 0) {
-      const reason = `Group ${quote(asked.name)} exists with other settings: ${describeDifferences(differences)}.`;
+      const reason = words`Group ${quote(asked.name)} exists with other settings: ${describeDifferences(differences)}.`;
       const update = `gantry group update ${asked.name} --topic ${asked.topic}`;
       const canUpdate = differences.every(({ isAllowed }) => isAllowed);
       const remedy = canUpdate ? `change it with: ${update}` : "delete it first.";

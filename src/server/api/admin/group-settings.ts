@@ -14,6 +14,7 @@ import { compileFilter, describeFilter, sameFilter } from "../../../engine/state
 import { GantryError, quote } from "../../../common/model/errors.js";
 import { checkName } from "../../../common/model/names.js";
 import { GROUP_SETTINGS, type Setting, settingOf } from "../../../common/model/settings.js";
+import { fieldName, fieldValue, joinWords, type Wording, words } from "../../../common/model/wording.js";
 import { checkEnum, checkFormat, checkPosition, enumWord, invalidField, isUnset } from "../checks.js";
 import type { ApiContext } from "../context.js";
 import { checkSettings, type Difference, mergeSettings, settingDifferences, whyNotAllowed } from "./setting-rules.js";
@@ -34,14 +35,17 @@ export function checkGroup(asked: Group = create(GroupSchema)): Group {
 
 /** A node of an earlier release would drop the limits, and deliver at full speed. */
 export function checkLimitsAllowed({ directory }: ApiContext, asked: Group): void {
-  if (isLimited(asked)) checkFormat(directory, "A group with rate_limit or max_in_flight");
+  if (!isLimited(asked)) return;
+  checkFormat(directory, words`A group with ${fieldName("rate_limit")} or ${fieldName("max_in_flight")}`);
 }
 
 function merge(base: Group, asked: Group): Group {
   const merged = { ...mergeSettings(GROUP_SETTINGS, base, asked), filter: asked.filter ?? base.filter };
   if (merged.maxLeaseMs! >= merged.ackTimeoutMs!) return merged;
   if (asked.maxLeaseMs === undefined) return { ...merged, maxLeaseMs: merged.ackTimeoutMs };
-  const problem = `${asked.maxLeaseMs} is less than ack_timeout_ms, which is ${merged.ackTimeoutMs}`;
+  const lease = fieldValue("max_lease_ms", asked.maxLeaseMs);
+  const timeout = fieldValue("ack_timeout_ms", merged.ackTimeoutMs!);
+  const problem = words`${lease} is less than ${fieldName("ack_timeout_ms")}, which is ${timeout}`;
   throw invalidField("max_lease_ms", problem, "Raise it, or lower the acknowledgement timeout.");
 }
 
@@ -79,15 +83,16 @@ export function checkSubscription(existing: Group, asked: Group): void {
     ...filterDifferences(existing, asked),
   ];
   if (differences.length === 0) return;
-  const side = (which: "existing" | "asked"): string =>
-    differences
-      .map((one: Difference) => (one.field === "filter" ? one[which] : `${one.field} ${one[which]}`))
-      .join(", ");
+  const side = (which: "existing" | "asked"): Wording =>
+    joinWords(
+      differences.map((one) => (one.field === "filter" ? one[which] : words`${one.field} ${one[which]}`)),
+      ", ",
+    );
   const onlyFilter = differences.every(({ field }: Difference): boolean => field === "filter");
   const update = `, or change the group's with: gantry group update ${asked.name} --topic ${asked.topic}`;
   throw new GantryError(
     "GROUP_MISMATCH",
-    `Group ${quote(asked.name)} has ${side("existing")}, but this consumer asks for ${side("asked")}.`,
+    words`Group ${quote(asked.name)} has ${side("existing")}, but this consumer asks for ${side("asked")}.`,
     { hint: `Leave the setting out to take the group's, or use another group${onlyFilter ? update : "."}` },
   );
 }

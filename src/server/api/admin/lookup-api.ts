@@ -10,6 +10,7 @@ import { isSenderId } from "../../../common/model/ids.js";
 import { queuesOfKey } from "../../../common/model/messages/key-steps.js";
 import { textMatcher } from "../../../common/util/text-search.js";
 import type { Page, ShardApi } from "../../../common/model/shard-api.js";
+import { fieldName, words } from "../../../common/model/wording.js";
 import { mergePages } from "../../../cluster/routing/merge-pages.js";
 import { askEach, shardsOf } from "../../../cluster/routing/shard-lookup.js";
 import type { Principal } from "../access/access.js";
@@ -72,10 +73,14 @@ export class LookupApi {
     checkRange("since_ms", request.sinceMs, 0, TIME_MS_MAX);
     checkRange("until_ms", request.untilMs, 0, TIME_MS_MAX);
     if (request.untilMs > 0n && request.untilMs < request.sinceMs) {
-      throw invalidField("until_ms", "it is before since_ms", "Swap them, or leave one out.");
+      throw invalidField("until_ms", words`it is before ${fieldName("since_ms")}`, "Swap them, or leave one out.");
     }
     if (request.onlyDelayed && request.by.case !== "lookupKey")
-      throw invalidField("only_delayed", "it needs lookup_key", "For every delayed message, set delayed instead.");
+      throw invalidField(
+        "only_delayed",
+        words`it needs ${fieldName("lookup_key")}`,
+        "For every delayed message, set delayed instead.",
+      );
     if (request.onlyDelayed) checkFormat(this.context.directory, "Finding delayed messages by lookup key");
     checkKey("search", request.search);
     const topic = resolver.topic(request.topic);

@@ -9,6 +9,7 @@ import { atLimit } from "../../../common/model/at-limit.js";
 import { GantryError } from "../../../common/model/errors.js";
 import { LIMITS } from "../../../common/model/limits.js";
 import { keyedQueueCount } from "../../../common/model/messages/key-steps.js";
+import { fieldName, words } from "../../../common/model/wording.js";
 import { checkFormat, checkRange, invalidField } from "../checks.js";
 import type { ApiContext } from "../context.js";
 import { publishTopic } from "../publish.js";
@@ -44,7 +45,7 @@ function checkKeepsMessages(
     const bytes = held.reduce((sum, queue) => sum + (queue.shard === shard ? Number(queue.bytes) : 0), 0);
     const share = shareOf(shard, queueShards);
     if (share >= shareOf(shard, topic.queueShards) || bytes <= maxBytes * share) continue;
-    const reason = `Shard ${shard} would be over its share of the topic's max_bytes, and remove messages even if unread.`;
+    const reason = words`Shard ${String(shard)} would be over its share of the topic's ${fieldName("max_bytes")}, and remove messages even if unread.`;
     throw new GantryError("LIMIT_EXCEEDED", reason, {
       hint: `First run: gantry topic update ${topic.settings!.name} --max-bytes ${Math.ceil((1.1 * bytes) / share / 2 ** 20)}MiB`,
     });

@@ -8,6 +8,7 @@ import {
   type Setting,
   type SettingValue,
 } from "../../../common/model/settings.js";
+import { fieldName, fieldValue, joinWords, type Wording, type Words, words } from "../../../common/model/wording.js";
 import { checkCount, checkEnum, checkRange } from "../checks.js";
 
 /** One setting in which a request and an existing topic or group disagree, with both values as text. */
@@ -15,8 +16,8 @@ export interface Difference {
   readonly setting: Setting;
   /** The setting's name in errors. */
   readonly field: string;
-  readonly existing: string;
-  readonly asked: string;
+  readonly existing: Words;
+  readonly asked: Words;
   /** False if no update can make this change. */
   readonly isAllowed: boolean;
 }
@@ -39,8 +40,9 @@ export function mergeSettings<Shape extends Message>(settings: readonly Setting[
   return { ...base, ...protoFields(settings, (setting) => givenValue(setting, asked) ?? currentValue(setting, base)) };
 }
 
-function show({ kind }: Setting, value: SettingValue | undefined): string {
+function show({ field, kind }: Setting, value: SettingValue | undefined): Words {
   if (value === undefined) return "none";
+  if (typeof value === "number") return fieldValue(field.name, value);
   return kind === "text" || kind === "numbers" ? quote(String(value)) : String(value);
 }
 
@@ -55,15 +57,14 @@ export function settingDifferences(settings: readonly Setting[], existing: Messa
   });
 }
 
-export function describeDifferences(differences: readonly Difference[]): string {
-  return differences
-    .map(({ field, existing, asked }: Difference) => `${field} is ${existing}, not ${asked}`)
-    .join("; ");
+export function describeDifferences(differences: readonly Difference[]): Wording {
+  const each = differences.map(({ field, existing, asked }) => words`${fieldName(field)} is ${existing}, not ${asked}`);
+  return joinWords(each, "; ");
 }
 
 /** Says why an update of a topic or a group cannot make this change. */
-export function whyNotAllowed(owner: "topic" | "group", difference: Difference): string {
+export function whyNotAllowed(owner: "topic" | "group", difference: Difference): Wording {
   return difference.setting.change === "never"
-    ? `it is fixed at creation (${describeDifferences([difference])})`
-    : `the ${owner} has ${difference.existing}, and the number can only grow`;
+    ? words`it is fixed at creation (${describeDifferences([difference])})`
+    : words`the ${owner} has ${difference.existing}, and the number can only grow`;
 }

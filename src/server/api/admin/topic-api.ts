@@ -12,6 +12,7 @@ import { Routing, type Topic, TopicSchema, type TopicStatus } from "../../../../
 import { GantryError, quote } from "../../../common/model/errors.js";
 import { topicNotFound } from "../../../common/model/names.js";
 import type { ShardApi } from "../../../common/model/shard-api.js";
+import { words } from "../../../common/model/wording.js";
 import { invalidPageToken } from "../../../cluster/routing/merge-pages.js";
 import { mergeTopicStatus } from "../../../cluster/routing/merge-status.js";
 import { askEach, shardsOf, writeEach } from "../../../cluster/routing/shard-lookup.js";
@@ -45,7 +46,7 @@ export class TopicApi {
       asked,
     );
     if (differences.length > 0) {
-      const reason = `Topic ${quote(asked.name)} exists with other settings: ${describeDifferences(differences)}.`;
+      const reason = words`Topic ${quote(asked.name)} exists with other settings: ${describeDifferences(differences)}.`;
       const canUpdate = differences.every(({ isAllowed }) => isAllowed);
       const remedy = canUpdate ? `change it with: gantry topic update ${asked.name}` : "delete it first.";
       throw new GantryError("TOPIC_EXISTS", reason, { hint: `Use it as it is, choose another name, or ${remedy}` });
