@@ -36,6 +36,11 @@ interface Chosen extends Target {
   readonly orderKey: string;
 }
 
+function* letterNumbers({ deadLetters }: GroupState, from: number, through: number): Generator<number> {
+  for (let number = deadLetters.nextPresent(from); number <= through; number = deadLetters.nextPresent(number + 1))
+    yield number;
+}
+
 /**
  * The next dead letters that match the selection. A page token holds the next number and the last number at the time of
  * the first call, so a redriven message that fails again is not chosen twice.
@@ -58,11 +63,7 @@ async function choose(
     // Damage may also have kept a letter out of the Index.
     const through = Math.min(last, found.at(-1)?.number ?? last);
     const intact = new Set(found.flatMap(({ number, letter }) => (letter ? number : [])));
-    for (
-      let number = group.deadLetters.nextPresent(next);
-      number <= through;
-      number = group.deadLetters.nextPresent(number + 1)
-    ) {
+    for (const number of letterNumbers(group, next, through)) {
       if (!intact.has(number) && damaged++ === 0)
         logger.error({ topic: group.settings.topic, group: group.settings.name, number }, "A dead letter is damaged");
     }
@@ -133,7 +134,7 @@ export async function redriveDeadLetters(
   token: string,
 ): Promise<RedriveDeadLettersResponse> {
   const { chosen, damaged, tokenAt } = await choose(deps, group, selection, token);
-  const left = BigInt(choosesAll(selection) ? damaged : 0);
+  const left = BigInt(selection.all ? damaged : 0);
   const response = create(RedriveDeadLettersResponseSchema, { left, nextPageToken: tokenAt() });
   const intervention = new Intervention(deps, group);
   for (const one of chosen.filter(({ letter }) => group.deadLetters.has(letter.number))) {
@@ -175,32 +176,16 @@ export async function purgeDeadLetters(
     if (isBlocking(group, one)) draft.resolved.push(one.offset);
   }
   intervention.write();
-  const damaged = tokenAt() === "" && choosesAll(selection) ? purgeUnreadable(deps, group, last) : 0;
+  const damaged = tokenAt() === "" && selection.all ? purgeUnreadable(deps, group, last) : 0;
   const purged = live.length + damaged;
   const { topic, name } = group.settings;
   if (purged > 0) deps.logger.warn({ topic, group: name, purged, damaged }, "Dead letters were purged");
   return create(PurgeDeadLettersResponseSchema, { purged: BigInt(purged), nextPageToken: tokenAt() });
 }
 
-function choosesAll({ filter, id, member, queue, offset, orderKey, errorContains, error }: Selection): boolean {
-  return (
-    !filter &&
-    error === undefined &&
-    queue === undefined &&
-    offset === undefined &&
-    id + member + orderKey + errorContains === ""
-  );
-}
-
 /** After a purge of everything, the dead letters that remain up to `last` are damaged. Purges and counts them. */
 function purgeUnreadable(deps: InterventionDeps, group: GroupState, last: number): number {
-  const left = new Set<number>();
-  for (
-    let number = group.deadLetters.nextPresent(0);
-    number <= last;
-    number = group.deadLetters.nextPresent(number + 1)
-  )
-    left.add(number);
+  const left = new Set(letterNumbers(group, 0, last));
   const count = left.size;
   if (count === 0) return 0;
   // It is unknown which messages these were, so the outcome of every settled message becomes unknown.

@@ -170,21 +170,25 @@ test("a damaged verdict is not taken for an acknowledgement", async () => {
   expect(await fates(harness, topic, [0])).toEqual(["UNKNOWN"]);
 });
 
-test("a listing and a redrive own up to a damaged dead letter", async () => {
-  const { harness, topic, ref, send } = await setUp();
-  await send(["a"]);
-  const member = await harness.pull(ref);
-  await member.nack(member.holding, { error: "declined", giveUp: true });
-  await harness.send(await harness.topic({ name: "other" }), [{ body: new Uint8Array(20_000) }]);
-  await damage(harness, "declined");
-  expect(await harness.shard.listDeadLetters(ref, select(), firstPage)).toMatchObject({
-    deadLetters: [],
-    damaged: true,
-  });
-  expect(await harness.shard.redriveDeadLetters(ref, select(), "")).toMatchObject({ redriven: 0n, left: 1n });
-  expect(await harness.shard.purgeDeadLetters(ref, select(), "")).toMatchObject({ purged: 1n });
-  expect(await fates(harness, topic, [0])).toEqual(["UNKNOWN"]);
-});
+test.each([{}, { filter: {} }])(
+  "a listing, a redrive and a purge of all %j count a damaged dead letter",
+  async (rest) => {
+    const all = select({ all: true, ...rest });
+    const { harness, topic, ref, send } = await setUp();
+    await send(["a"]);
+    const member = await harness.pull(ref);
+    await member.nack(member.holding, { error: "declined", giveUp: true });
+    await harness.send(await harness.topic({ name: "other" }), [{ body: new Uint8Array(20_000) }]);
+    await damage(harness, "declined");
+    expect(await harness.shard.listDeadLetters(ref, all, firstPage)).toMatchObject({
+      deadLetters: [],
+      damaged: true,
+    });
+    expect(await harness.shard.redriveDeadLetters(ref, all, "")).toMatchObject({ redriven: 0n, left: 1n });
+    expect(await harness.shard.purgeDeadLetters(ref, all, "")).toMatchObject({ purged: 1n });
+    expect(await fates(harness, topic, [0])).toEqual(["UNKNOWN"]);
+  },
+);
 
 test.each(upTo(20))("only what a member acknowledged is called acknowledged, seed %i", async (seed) => {
   let state = seed + 1;
