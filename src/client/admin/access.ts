@@ -1,7 +1,7 @@
 import { GantryError } from "../../common/model/errors.js";
 import * as wire from "../../../gen/gantry/v1/access_pb.js";
 import { idOfToken } from "../../common/model/access/tokens.js";
-import { pages } from "./admin.js";
+import { pages } from "./pages.js";
 import {
   checkFields,
   flag,
@@ -20,16 +20,18 @@ import type * as sdk from "../types.js";
 const { method } = wire.Access;
 const principalName = named("principal");
 
+// These three are in the order of their protobuf enums, which start at 1.
 const RIGHTS: readonly sdk.Right[] = ["inspect", "send", "consume", "admin"];
 const KINDS: readonly sdk.Credential["kind"][] = ["token", "access-key", "certificate"];
+const REQUIREMENTS = ["off", "optional", "required"] as const;
+
 const RATES = ["messagesPerSecond", "bytesPerSecond"] as const;
 const RULE_RULES: Rules<sdk.Rule> = { right: oneOf(...RIGHTS), topic: text, group: text, cluster: flag };
 const CREDENTIAL_RULES: Rules<sdk.CredentialSettings> = {
   principal: principalName,
   note: text,
-  expiresInMs: integer(1, Number.MAX_SAFE_INTEGER),
+  expiresInMs: integer(1),
 };
-const REQUIREMENTS = ["off", "optional", "required"] as const;
 
 const ruleList: FieldRule = (value: unknown, field: string): void => {
   if (!Array.isArray(value)) throw wrongType(field, "an array of rules", value);
@@ -40,7 +42,6 @@ const ruleList: FieldRule = (value: unknown, field: string): void => {
   }
 };
 
-/** RIGHTS and KINDS are in the order of their protobuf enums, which start at 1. */
 function rulesToProto(rules: readonly sdk.Rule[] = []): (Omit<sdk.Rule, "right"> & { right: wire.Right })[] {
   return rules.map((rule: sdk.Rule) => ({ ...rule, right: RIGHTS.indexOf(rule.right) + 1 }));
 }
@@ -83,9 +84,8 @@ export class GantryAccess implements sdk.Access {
   }
 
   async *listPrincipals(options?: sdk.CallOptions): AsyncIterable<sdk.Principal> {
-    const fetch = (pageToken: string): Promise<wire.ListPrincipalsResponse> =>
-      this.connection.call(method.listPrincipals, { pageToken }, options);
-    for await (const { principals } of pages(fetch)) yield* principals.map(principalFromProto);
+    const listing = pages(this.connection, method.listPrincipals, {}, options);
+    for await (const { principals } of listing) yield* principals.map(principalFromProto);
   }
 
   async describePrincipal(name: string, options?: sdk.CallOptions): Promise<sdk.Principal> {
@@ -165,7 +165,10 @@ export class GantryAccess implements sdk.Access {
       tls: REQUIREMENTS[report.tls - 1]!,
       credential: REQUIREMENTS[report.credential - 1]!,
       callers: report.callers.map(({ host, lacksTls, via, open, lastSeenAtMs }) => ({
-        ...{ host, lacks: lacksTls ? "tls" : "credential", via, open },
+        host,
+        lacks: lacksTls ? "tls" : "credential",
+        via,
+        open,
         lastSeenAt: new Date(Number(lastSeenAtMs)),
       })),
       since: new Date(Number(report.sinceMs)),

@@ -19,6 +19,7 @@ import {
 import { commonestErrors, type ErrorTally } from "../../common/model/reports/error-counts.js";
 import { diagnosisFromProto, groupSummaryFromProto, topicSummaryFromProto } from "./diagnosis-mapping.js";
 import { ClusterAdminClient } from "./cluster-admin.js";
+import { pages } from "./pages.js";
 import {
   offsetsFromProto,
   position,
@@ -52,17 +53,6 @@ function damageError(hidden: string): GantryError {
   return new GantryError("DATA_DAMAGED", `Damage on disk hides ${hidden}. All the intact ones were found.`, {
     hint: "To list the damage, run: gantry verify",
   });
-}
-
-export async function* pages<Page extends { nextPageToken: string }>(
-  fetch: (pageToken: string) => Promise<Page>,
-): AsyncGenerator<Page> {
-  let pageToken = "";
-  do {
-    const page = await fetch(pageToken);
-    yield page;
-    pageToken = page.nextPageToken;
-  } while (pageToken !== "");
 }
 
 function findBy(query: sdk.FindQuery): MessageInitShape<typeof FindMessagesRequestSchema>["by"] {
@@ -121,9 +111,7 @@ export class GantryAdmin extends ClusterAdminClient implements sdk.Admin {
     options?: sdk.CallOptions,
   ): AsyncIterable<sdk.TopicSummary> {
     checkFields("the query", query, { search: text, pageSize });
-    const listing = pages((pageToken: string) =>
-      this.connection.call(method.listTopicSummaries, { ...query, pageToken }, options),
-    );
+    const listing = pages(this.connection, method.listTopicSummaries, query, options);
     for await (const page of listing) yield* page.topics.map(topicSummaryFromProto);
   }
 
@@ -132,9 +120,7 @@ export class GantryAdmin extends ClusterAdminClient implements sdk.Admin {
     options?: sdk.CallOptions,
   ): AsyncIterable<sdk.GroupSummary> {
     checkFields("the query", query, { topic: topicName, search: text, pageSize });
-    const listing = pages((pageToken: string) =>
-      this.connection.call(method.listGroupSummaries, { ...query, pageToken }, options),
-    );
+    const listing = pages(this.connection, method.listGroupSummaries, query, options);
     for await (const page of listing) yield* page.groups.map(groupSummaryFromProto);
   }
 
@@ -145,9 +131,7 @@ export class GantryAdmin extends ClusterAdminClient implements sdk.Admin {
 
   async listTopics(options?: sdk.CallOptions): Promise<sdk.Topic[]> {
     const topics: sdk.Topic[] = [];
-    const listing = pages((pageToken: string) =>
-      this.connection.call(method.listTopics, { pageToken, pageSize: LIMITS.pageSize }, options),
-    );
+    const listing = pages(this.connection, method.listTopics, { pageSize: LIMITS.pageSize }, options);
     for await (const page of listing) topics.push(...page.topics.map(map.topicFromProto));
     return topics;
   }
@@ -190,9 +174,7 @@ export class GantryAdmin extends ClusterAdminClient implements sdk.Admin {
   async listGroups(query: { topic?: string } = {}, options?: sdk.CallOptions): Promise<sdk.Group[]> {
     checkFields("the query", query, { topic: topicName });
     const groups: sdk.Group[] = [];
-    const listing = pages((pageToken: string) =>
-      this.connection.call(method.listGroups, { topic: query.topic, pageToken }, options),
-    );
+    const listing = pages(this.connection, method.listGroups, { topic: query.topic }, options);
     for await (const page of listing) groups.push(...page.groups.map(map.groupFromProto));
     return groups;
   }
@@ -245,9 +227,7 @@ export class GantryAdmin extends ClusterAdminClient implements sdk.Admin {
   ): AsyncIterable<sdk.Blocker> {
     checkFields("the query", query, { ...map.GROUP_NAME_RULES, search: text, pageSize }, ["name", "topic"]);
     const { name: group, ...request } = query;
-    const listing = pages((pageToken: string) =>
-      this.connection.call(method.listBlockers, { ...request, group, pageToken }, options),
-    );
+    const listing = pages(this.connection, method.listBlockers, { ...request, group }, options);
     for await (const page of listing) yield* page.blockers.map(map.blockerFromProto);
   }
 
@@ -273,9 +253,7 @@ export class GantryAdmin extends ClusterAdminClient implements sdk.Admin {
   ): AsyncIterable<sdk.DeadLetter> {
     checkFields("the selection", selection, { ...map.SELECTION_RULES, pageSize }, ["topic", "group"]);
     const request = { ...map.selectionToProto(selection), pageSize: selection.pageSize };
-    const listing = pages((pageToken: string) =>
-      this.connection.call(method.listDeadLetters, { ...request, pageToken }, options),
-    );
+    const listing = pages(this.connection, method.listDeadLetters, request, options);
     let damaged = false;
     for await (const page of listing) {
       for (const letter of page.deadLetters) yield map.deadLetterFromProto(request.topic, letter);
@@ -287,18 +265,19 @@ export class GantryAdmin extends ClusterAdminClient implements sdk.Admin {
   async countDeadLetters(
     selection: sdk.Selection,
     options?: sdk.CallOptions,
-  ): Promise<{ count: number; errors: { error: string; count: number }[] }> {
+  ): Promise<{ count: number; errors: { error: string; count: number }[]; damaged?: true }> {
     const request = checkedSelection(selection);
     let count = 0;
+    let damaged = false;
     let errors: ErrorTally[] = [];
-    const listing = pages((pageToken: string) =>
-      this.connection.call(method.countDeadLetters, { ...request, pageToken }, options),
-    );
+    const listing = pages(this.connection, method.countDeadLetters, request, options);
     for await (const page of listing) {
       count += Number(page.count);
       errors = commonestErrors([...errors, ...page.errors]);
+      damaged ||= page.damaged;
     }
-    return { count, errors: errors.map(({ error, count }) => ({ error, count: Number(count) })) };
+    const commonest = errors.map(({ error, count }) => ({ error, count: Number(count) }));
+    return { count, errors: commonest, ...(damaged && { damaged: true }) };
   }
 
   async redriveDeadLetters(
@@ -307,9 +286,7 @@ export class GantryAdmin extends ClusterAdminClient implements sdk.Admin {
   ): Promise<{ redriven: number; left: number }> {
     const request = checkedSelection(selection);
     const total = { redriven: 0, left: 0 };
-    const listing = pages((pageToken: string) =>
-      this.connection.call(method.redriveDeadLetters, { ...request, pageToken }, options),
-    );
+    const listing = pages(this.connection, method.redriveDeadLetters, request, options);
     for await (const page of listing) {
       total.redriven += Number(page.redriven);
       total.left += Number(page.left);
@@ -320,9 +297,7 @@ export class GantryAdmin extends ClusterAdminClient implements sdk.Admin {
   async purgeDeadLetters(selection: sdk.Selection, options?: sdk.CallOptions): Promise<{ purged: number }> {
     const request = checkedSelection(selection);
     let purged = 0;
-    const listing = pages((pageToken: string) =>
-      this.connection.call(method.purgeDeadLetters, { ...request, pageToken }, options),
-    );
+    const listing = pages(this.connection, method.purgeDeadLetters, request, options);
     for await (const page of listing) purged += Number(page.purged);
     return { purged };
   }
@@ -334,9 +309,7 @@ export class GantryAdmin extends ClusterAdminClient implements sdk.Admin {
     const rules = { topic: topicName, transactionGroup: named("transaction group"), parkedOnly: flag, pageSize };
     checkFields("the query", query, { ...rules, withPreviews: flag, search: text });
     const { transactionGroup: group, ...request } = query;
-    const listing = pages((pageToken: string) =>
-      this.connection.call(method.listTransactions, { ...request, group, pageToken, allowPartial: true }, options),
-    );
+    const listing = pages(this.connection, method.listTransactions, { ...request, group, allowPartial: true }, options);
     const unavailable = new Set<number>();
     for await (const page of listing) {
       yield* page.transactions.map(map.transactionFromProto);
@@ -372,9 +345,7 @@ export class GantryAdmin extends ClusterAdminClient implements sdk.Admin {
       search: query.search,
       pageSize: query.pageSize,
     };
-    const listing = pages((pageToken: string) =>
-      this.connection.call(method.findMessages, { ...request, pageToken }, options),
-    );
+    const listing = pages(this.connection, method.findMessages, request, options);
     let damaged = false;
     for await (const page of listing) {
       for (const found of page.messages) yield map.foundFromProto(topic, found);

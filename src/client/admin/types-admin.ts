@@ -336,14 +336,15 @@ export interface Admin extends ClusterAdmin {
 
   /** A group's dead letters: all, unless the selection says otherwise. */
   listDeadLetters(selection: Selection & Paged, options?: CallOptions): AsyncIterable<DeadLetter>;
-  /** How many dead letters match, and their 100 commonest errors. */
+  /** How many dead letters match, and their 100 commonest errors. With `damaged`, some that may match cannot be read. */
   countDeadLetters(
     selection: Selection,
     options?: CallOptions,
-  ): Promise<{ count: number; errors: { error: string; count: number }[] }>;
+  ): Promise<{ count: number; errors: { error: string; count: number }[]; damaged?: true }>;
   /**
-   * Hands dead letters to their group again, with a fresh count of attempts. `left` counts those whose queue already
-   * holds as many retries as it may: redrive again once members have worked those off.
+   * Hands dead letters to their group again, with a fresh count of attempts. `left` counts those that stay. Mostly their
+   * queue holds as many retries as it may: redrive again once members have worked those off. A dead letter also stays if
+   * it is damaged, if its broadcast member is gone, or if a seek has put its message back in the queue.
    */
   redriveDeadLetters(selection: Selection, options?: CallOptions): Promise<{ redriven: number; left: number }>;
   /** Removes dead letters. Sequences that they blocked go on. */

@@ -53,7 +53,7 @@ export interface UndecidedTransaction {
   };
 }
 
-/** Looks messages up by exactly one of: `id`, `lookupKey`, `orderKey`, or `queue` with `offset`. */
+/** Looks messages up by exactly one of: `id`, `lookupKey`, `orderKey`, `delayed`, or `queue` with `offset`. */
 export interface FindQuery extends Paged {
   topic: string;
   /** Also finds a pending delayed message or an undecided half message. */

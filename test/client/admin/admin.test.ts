@@ -99,6 +99,16 @@ describe("admin", () => {
     expect((await failure(all(admin.findMessages({ topic: "t", id, orderKey: "k" })))).message).toMatch(/exactly one/);
   });
 
+  it("says when damage hides dead letters from a count", async () => {
+    const relay = await Relay.start((await setUp()).address);
+    const { admin } = clientOf(relay.address);
+    await admin.createTopic({ name: "t" });
+    await admin.createGroup(group);
+    expect(await admin.countDeadLetters(failed)).toEqual({ count: 0, errors: [] });
+    relay.onResponse = (name, response) => name === "CountDeadLetters" && (response.damaged = true);
+    expect(await admin.countDeadLetters(failed)).toEqual({ count: 0, errors: [], damaged: true });
+  });
+
   it("repeats a call whose reply was lost only if that is safe", async () => {
     const relay = await Relay.start((await setUp()).address);
     relay.onResponse = (name) => {

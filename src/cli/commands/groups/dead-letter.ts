@@ -60,7 +60,8 @@ function count(name: string, options: SelectionOptions): Promise<void> {
     const result = await admin.countDeadLetters(selectionOf(group, options));
     const rows = result.errors.map(({ error, count }) => [count, error]);
     const errors = rows.length > 0 ? table(["COUNT", "LAST ERROR"], rows) : [];
-    await printResult(options, result, errors, `${counted(result.count, "dead letter")} in all.`);
+    const damage = result.damaged ? " Damage on disk hides others that may match. To list it, run: gantry verify" : "";
+    await printResult(options, result, errors, `${counted(result.count, "dead letter")} in all.${damage}`);
   });
 }
 
