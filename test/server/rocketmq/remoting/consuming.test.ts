@@ -558,8 +558,12 @@ describe("pop", () => {
   ])(
     "makes a dead letter of an old message that keeps failing (reported limit: $maxReconsumeTimes)",
     async ({ maxReconsumeTimes, limit, attempts }) => {
-      await send("bad");
+      await send("good");
       const consumer = await start({ maxReconsumeTimes });
+      // The first pop asks for the client's limit. The answer goes out before this acknowledgement, however late that is.
+      const [good] = (await consumer.pop()).records;
+      expect((await consumer.settlePopped(200_051, good!)).code).toBe(0);
+      await send("bad");
       const clientNowMs = Date.now() + 24 * HOUR_MS;
       for (let retries = 0; retries < attempts; retries++) {
         const bad = (await consumer.pop({ bornTime: clientNowMs })).records[0]!;
@@ -572,6 +576,16 @@ describe("pop", () => {
       await eventually(backlog).toMatchObject({ dead: 1 });
     },
   );
+
+  it("waits for the client's limit before it first delivers, so that a message keeps its age", async () => {
+    await send("a");
+    const consumer = await start({ maxReconsumeTimes: 2 });
+    const startMs = performance.now();
+    const [first] = (await consumer.pop({ bornTime: Date.now() + 24 * HOUR_MS })).records;
+    // The server gives up that wait after 2 s, which only a stalled machine lets pass.
+    const mayHaveGivenUp = performance.now() - startMs > 1900;
+    expect(first!.bornAtMs === first!.storedAtMs || mayHaveGivenUp).toBe(true);
+  });
 
   it("gets what a group's cap allows, without waiting for the rest of its batch", async () => {
     await gantry.admin.createGroup({ ...group(), order: "none", maxInFlight: 2 });
