@@ -34,7 +34,7 @@ export const SPILL: Record<Threshold, number> & { kept: Kept } = {
   loadFailuresMin: 64,
 };
 /** Other work gets its turn after this many failures were spilled. */
-const SLICE_FAILURES = 4096;
+const SPILLED_PER_TURN = 4096;
 
 export class FailureSpill {
   private readonly added: WeakMap<Subscription, number> = new WeakMap();
@@ -55,7 +55,7 @@ export class FailureSpill {
       this.deps.background.after(0, () => this.review(subscription));
   }
 
-  /** Catches what `grew` does not: failures from before this leader, and memory that others have made scarce. */
+  /** Reviews every large subscription. `grew` misses those that this leader inherited, and those that must shrink because memory is scarce. */
   async round(): Promise<void> {
     for (const group of [...this.deps.state.groups.byId.values()]) {
       for (const subscription of [...group.subscriptions.values()])
@@ -81,7 +81,7 @@ export class FailureSpill {
         if ((left <= target && count < SPILL.kept.least) || count < SPILL.pageFailuresMin) break;
         if (!this.locks.get(subscription)?.has(queue)) this.spill(subscription, queue);
         left -= count;
-        if ((sinceTurn += count) < SLICE_FAILURES) continue;
+        if ((sinceTurn += count) < SPILLED_PER_TURN) continue;
         sinceTurn = 0;
         await this.deps.background.yieldTurn();
       }

@@ -18,7 +18,7 @@ export interface Action {
   /** False if none of the queue's failures, or none of the page's, can be chosen. */
   reaches(member: string, queue: number, page?: Page): boolean;
   choose(slice: WaitingFailure[]): WaitingFailure[] | Promise<WaitingFailure[]>;
-  /** It must set the failure again, or resolve it. */
+  /** Must set the failure again or resolve it, since a spilled one has been taken from its page. */
   apply(intervention: Intervention, waiting: WaitingFailure): void;
 }
 

@@ -32,10 +32,9 @@ interface MemberChanges {
 
 export class Intervention {
   private readonly byMember: Map<string, MemberChanges> = new Map();
-
   private readonly appends: EventInit[][] = [];
 
-  /** Changes to a page's failures must be in one append with their leaving it. */
+  /** "one append" is for spilled failures: taking them from their page and changing them must be atomic. */
   constructor(
     private readonly deps: InterventionDeps,
     private readonly group: GroupState,

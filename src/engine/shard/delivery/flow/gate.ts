@@ -47,7 +47,7 @@ function awaitsPermit({ view }: Spender): boolean {
 }
 
 export class Gate {
-  /** Those that have had a permit last come last. */
+  /** In the order of their turns. A spender that has had a permit moves to the end. */
   private readonly spenders: Set<Spender> = new Set();
   private readonly reminder: Alarm;
   private grant: Grant | undefined;

@@ -2,11 +2,11 @@
  * Shares one group's rate limit and its cap on messages in flight among the shards of its topic. It runs in the leader of
  * the shard that has queue 0, and keeps nothing on disk.
  *
- * No shard has a standing share. One with messages that wait gets a permit for what the limits allow now, in its turn, and
- * answers with what it has used. So the whole of a limit goes to wherever the backlog lies.
+ * No shard has a standing share. The shards that have waiting messages take turns: each gets a permit for what the limits
+ * allow now, and answers with what it has used. So the whole of a limit goes to wherever the backlog lies.
  *
- * What it keeps true: a shard holds at most its last usage, plus the permits that it has not answered. A new limiter
- * knows neither, so under a cap it grants nothing until every shard has answered it, which voids the last one's permits.
+ * Invariant: a shard has at most its last reported usage in flight, plus the permits that it has not answered. A new
+ * limiter knows neither. So under a cap it first calls every shard, which also voids the last limiter's permits.
  */
 import { create } from "@bufbuild/protobuf";
 import {
@@ -81,7 +81,7 @@ class Account {
 }
 
 export class Limiter {
-  /** By shard. Those that have used a permit last come last. */
+  /** By shard, in the order of their turns. A shard that uses a permit moves to the end. */
   private readonly accounts: Map<number, Account> = new Map();
   private readonly alarm: Alarm;
   private readonly fairShare: FairShare = new FairShare();
@@ -167,6 +167,7 @@ export class Limiter {
     const waitMs = Math.max(account.pausedUntilMs - nowMs, bucket?.waitMs ?? 0);
     if (waitMs > 0) this.alarm.within(Math.ceil(waitMs));
     const free = this.freeInFlight();
+    // -Infinity means that some shard's usage is unknown, and not that the cap is reached.
     if (free <= 0 && free > -Infinity) this.capReachedAtMs = nowMs;
     if (waitMs > 0 || free <= 0) return false;
     const { elsewhere, room } = this.roomOf(account, nowMs);
