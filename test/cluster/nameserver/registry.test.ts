@@ -145,6 +145,21 @@ describe("a name server", () => {
     }),
   );
 
+  it(
+    "whose disk fails says so once, and makes the failover when it can write again",
+    story(async (stage) => {
+      const { a, b, c, ns, cluster, world } = stage;
+      await stage.send("before");
+      for (let count = 0; count < 1000; count++) ns.disk.failNextWrite(/metadata/);
+      a.kill();
+      await world.sleep(5000);
+      expect(cluster.count("A change to the cluster could not be stored")).toBe(1);
+      ns.disk.clearFaults();
+      await stage.ledBy(b, c);
+      expect(await stage.verdict()).toEqual(["before"]);
+    }),
+  );
+
   it.each([1000, 3050, 6150, 20_000])("that was frozen for %i ms causes no failover when it thaws", (frozenMs) =>
     story(async (stage) => {
       const { ns, cluster, world } = stage;

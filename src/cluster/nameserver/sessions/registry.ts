@@ -80,6 +80,8 @@ export class Registry implements Mirrors, BrokerLiveness {
   private readonly uptime: Uptime = new Uptime();
   private localReports: Map<number, CopyReport> = new Map();
   private mirrorWaits: { sent: Map<BrokerSession, number>; ticksLeft: number; done: () => void }[] = [];
+  /** By log message, the reason of its last failure since a change was stored. */
+  private readonly failures: Map<string, string> = new Map();
   private ticker: Timer | undefined;
   private ticks: number = 0;
   private applyingPlacement: boolean = false;
@@ -153,6 +155,7 @@ export class Registry implements Mirrors, BrokerLiveness {
   }
 
   push(writes: StoreChange["writes"], revision: number): void {
+    this.failures.clear();
     for (const session of this.sessions.values()) session.push(writes, revision);
   }
 
@@ -267,7 +270,7 @@ export class Registry implements Mirrors, BrokerLiveness {
         if (refusal) this.drop(name, 0, refusal);
       }
     } catch (err) {
-      logger.error({ err }, "The cluster's format version could not be raised");
+      this.logFailure(err, "The cluster's format version could not be raised");
     } finally {
       this.raising = false;
     }
@@ -378,7 +381,14 @@ export class Registry implements Mirrors, BrokerLiveness {
           }
         }
       })
-      .catch((err: unknown): void => logger.error({ err }, "A change to the cluster could not be stored"))
+      .catch((err: unknown): void => this.logFailure(err, "A change to the cluster could not be stored"))
       .finally(() => (this.applyingPlacement = false));
+  }
+
+  /** A change that fails is tried again on every tick, so a failure that only repeats the last one is not logged. */
+  private logFailure(err: unknown, text: string): void {
+    const { reason } = GantryError.from(err);
+    if (this.failures.get(text) !== reason) this.options.logger.error({ err }, text);
+    this.failures.set(text, reason);
   }
 }
