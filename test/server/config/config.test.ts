@@ -160,5 +160,8 @@ it("has every setting in the manual, whose example loads", async () => {
   const manual = await readFile(join(PROJECT_ROOT, "docs/configuration.md"), "utf8");
   for (const name of Object.keys(SETTINGS))
     expect(manual).toMatch(new RegExp(`${name}.*${flagOf(name)}.*${variableOf(name)}`));
+  const mayBeBlank = Object.entries(SETTINGS).flatMap(([name, row]) => ("mayBeBlank" in row ? [name] : []));
+  const listed = /Only for (.*?) do they count as unset/s.exec(manual)![1]!.match(/(?<=`)\w+(?=`)/g)!;
+  expect(listed.sort()).toEqual(mayBeBlank.sort());
   expect(await load(/```yaml\n(.*?)```/s.exec(manual)![1]!)).toMatchObject({ autoCreateTopics: false });
 });
