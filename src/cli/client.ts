@@ -1,7 +1,7 @@
 // What every client command shares: where the server is, and a client that is always closed.
 import { type Command, Option } from "commander";
 import { badValue, parseBoolean } from "../common/model/quantities.js";
-import { checkedAddress } from "../server/config/config-values.js";
+import { checkedAddress } from "../common/rpc/address.js";
 import type { Client, ConnectOptions } from "../client/index.js";
 import { GantryError } from "../common/model/errors.js";
 import { aimAdvice, shellWord } from "../common/model/reports/commands.js";

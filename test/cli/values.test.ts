@@ -1,7 +1,7 @@
 import fc from "fast-check";
 import { describe, expect, it } from "vitest";
 import { formatDuration, parseDuration, parseSize } from "../../src/common/model/quantities.js";
-import { checkedAddress } from "../../src/server/config/config-values.js";
+import { checkedAddress } from "../../src/common/rpc/address.js";
 import { printable } from "../../src/common/util/printable.js";
 import { fields, table } from "../../src/cli/output/output.js";
 import { printableBytes } from "../../src/cli/output/text.js";

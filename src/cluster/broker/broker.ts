@@ -14,6 +14,7 @@ import type {
 } from "../../../gen/gantry/peer/v1/replication_pb.js";
 import type { TopicDefinition } from "../../../gen/gantry/store/v1/definitions_pb.js";
 import type { ShardRecord } from "../../../gen/gantry/store/v1/metadata_pb.js";
+import { awaitAll } from "../../common/util/await-all.js";
 import { GantryError, invariant, quote } from "../../common/model/errors.js";
 import type { Link, LinkListener } from "../../common/model/cluster/network.js";
 import type { SendBatch, ShardApi } from "../../common/model/shard-api.js";
@@ -45,12 +46,6 @@ export interface BrokerOptions extends Omit<
   readonly share?: { readonly workers: number; has(shard: number): boolean } | undefined;
 }
 
-/** Waits for all, so that nothing is still running when one of them has failed. */
-async function settleAll<T>(work: readonly Promise<T>[]): Promise<T[]> {
-  await Promise.allSettled(work);
-  return Promise.all(work);
-}
-
 export class Broker {
   readonly budget: DeliveryBudget;
   /** How its shards reach others. Set once the node can forward calls. */
@@ -75,7 +70,7 @@ export class Broker {
 
   /** Recovers the shards that have no other replica, and returns what they hold. A failure is the caller's to report. */
   async openLoneShards(): Promise<HeldDefinitions> {
-    const engines = await settleAll(this.lone().map((replica: Replica) => replica.open()));
+    const engines = await awaitAll(this.lone().map((replica: Replica) => replica.open()));
     const held = engines.map((engine) => engine.definitions());
     return { topics: held.flatMap(({ topics }) => topics), groups: held.flatMap(({ groups }) => groups) };
   }
@@ -195,7 +190,7 @@ export class Broker {
   async close(): Promise<void> {
     this.unwatch?.();
     const closing = [...this.replicas.values()].map((replica: Replica): Promise<void> => replica.close());
-    await settleAll([...closing, this.former.close()]);
+    await awaitAll([...closing, this.former.close()]);
   }
 
   private notifyWatchers(): void {

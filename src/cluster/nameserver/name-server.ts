@@ -31,6 +31,7 @@ import { randomId } from "../../common/model/ids.js";
 import { keyedQueueCount } from "../../common/model/messages/key-steps.js";
 import { LIMITS } from "../../common/model/limits.js";
 import type { Logger } from "../../common/util/logger.js";
+import type { HeldDefinitions } from "../../engine/shard/shard-engine.js";
 import { topicNotFound } from "../../common/model/names.js";
 import type { GroupRef } from "../../common/model/shard-api.js";
 import { type Catalog, isClusterKey } from "./store/catalog.js";
@@ -39,7 +40,7 @@ import { ClusterChanges } from "./placement/cluster-changes.js";
 import type { Decision, Metadata, NameServerInfo } from "./metadata/metadata.js";
 import { missingSingleShard, placeQueues } from "./placement/placement.js";
 import { Principals } from "./metadata/principals.js";
-import { type RecoveredDefinitions, restoreDefinitions } from "./recovery/restore.js";
+import { restoreDefinitions } from "./recovery/restore.js";
 import { admitBroker, changeShard, newShard, nextEpoch } from "./placement/shard-records.js";
 import { WRITES_PER_CHANGE_MAX } from "./store/store.js";
 
@@ -64,7 +65,6 @@ function tombstoneOf(id: string, topic: TopicDefinition): Tombstone {
 export class NameServer {
   readonly principals: Principals;
   readonly changes: ClusterChanges;
-  private readonly askReports: () => Promise<CopyReport[]>;
   /**
    * Where the last new topic started among the shards. Topics that are created at once on a mirror all see the same
    * catalog, and must still start on different shards.
@@ -74,11 +74,10 @@ export class NameServer {
   constructor(
     private readonly metadata: Metadata,
     private readonly logger: Logger,
-    askReports: () => Promise<CopyReport[]>,
+    private readonly askReports: () => Promise<CopyReport[]>,
   ) {
     this.principals = new Principals(metadata);
     this.changes = new ClusterChanges(metadata);
-    this.askReports = askReports;
   }
 
   /** Undefined until `claim`. */
@@ -196,7 +195,7 @@ export class NameServer {
   }
 
   /** Adds the definitions that the shards hold and the store lacks. */
-  async restore(held: RecoveredDefinitions): Promise<void> {
+  async restore(held: HeldDefinitions): Promise<void> {
     await restoreDefinitions(this.metadata, held, this.logger);
     await this.sweepGroups();
   }

@@ -1,4 +1,4 @@
-/** Stands beside a shard, and spends the part of a pull's budget that the shard has been lent. */
+/** A shard's end of a pull's budget: it spends the credit that the shard is granted, and reports what it has spent. */
 import type { Group } from "../../../gen/gantry/v1/group_pb.js";
 import type { Clock, Timer } from "../../common/util/clock.js";
 import type { GantryError } from "../../common/model/errors.js";

@@ -68,8 +68,6 @@ function spansOf(leases: readonly string[]): LeaseSpan[] {
  * shard is joined by itself: one that fails over loses its own leases, and the others carry on.
  */
 export class PolledMember {
-  private readonly deps: { shards: ShardLookup; clock: Clock; group(): GroupRef };
-  private readonly options: JoinOptions;
   private readonly shardMemberships: Map<number, ShardMembership> = new Map();
   /** Those that have said that they have a message, in the order in which they said it. */
   private readonly offering: Set<ShardMembership> = new Set();
@@ -78,10 +76,10 @@ export class PolledMember {
   private left: GantryError | undefined;
   private onRefused: ((error: GantryError) => void) | undefined;
 
-  constructor(deps: PolledMember["deps"], options: JoinOptions) {
-    this.deps = deps;
-    this.options = options;
-  }
+  constructor(
+    private readonly deps: { shards: ShardLookup; clock: Clock; group(): GroupRef },
+    private readonly options: JoinOptions,
+  ) {}
 
   /** It holds no lease, and no poll waits. */
   get isIdle(): boolean {

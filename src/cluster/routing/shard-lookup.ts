@@ -5,6 +5,7 @@ import type { TopicDefinition } from "../../../gen/gantry/store/v1/definitions_p
 import { GantryError, quote } from "../../common/model/errors.js";
 import type { SendOutcome } from "../../common/model/encoding/send-results.js";
 import type { SendBatch, ShardApi } from "../../common/model/shard-api.js";
+import { awaitAll } from "../../common/util/await-all.js";
 
 /** Finds the leader of a shard, wherever it runs. */
 export interface ShardLookup {
@@ -58,14 +59,12 @@ export function checkShardOf(topic: TopicDefinition, shard: number): void {
 }
 
 /** Calls every shard that is up, at once. Waits for all of them, then throws the first failure if there was one. */
-export async function askEach<T>(
+export function askEach<T>(
   lookup: ShardLookup,
   ids: readonly number[],
   ask: (shard: ShardApi) => Promise<T>,
 ): Promise<T[]> {
-  const answers = ids.map(async (id: number): Promise<T> => ask(requireShard(lookup, id)));
-  await Promise.allSettled(answers);
-  return Promise.all(answers);
+  return awaitAll(ids.map(async (id) => ask(requireShard(lookup, id))));
 }
 
 /** One shard's failure in a write that other shards may have done. The outcome is unknown, so it is not a refusal. */
@@ -108,7 +107,5 @@ export async function tellEach(
   ids: readonly number[],
   tell: (shard: ShardApi) => Promise<unknown>,
 ): Promise<void> {
-  const answers = ids.map((id: number): Promise<unknown> => callWithRetries(lookup, id, tell));
-  await Promise.allSettled(answers);
-  await Promise.all(answers);
+  await awaitAll(ids.map((id) => callWithRetries(lookup, id, tell)));
 }

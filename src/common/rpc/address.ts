@@ -26,6 +26,11 @@ export function formatAddress({ host, port }: Address): string {
   return host.includes(":") ? `[${host}]:${port}` : `${host}:${port}`;
 }
 
+/** HOST:PORT as a user wrote it, without the spaces around it. Throws if it is not an address. */
+export function checkedAddress(text: string): string {
+  return formatAddress(parseAddress(text.trim()));
+}
+
 /** Whether a server that binds `host` listens on every interface. Nobody else can dial such a host. */
 export function isWildcard(host: string): boolean {
   return isIP(host) !== 0 && /^[0.:]+$/.test(host);

@@ -48,7 +48,7 @@ export class MessageAudit {
       for (const { held, slot } of timersIn(value))
         this.timers.set(slot!.number, { topicId: held!.topicId, slot: slot! });
     } else if (kind === "delayCancelled") this.cancelled.add(value.slot!.number);
-    else if (kind === "half") this.halves.add(formatMessageId({ ...value.held!.id!, shard: 0 }));
+    else if (kind === "half") this.halves.add(serialKey(value.held!.id!));
     else if (kind === "outboxBatch") this.outboxBatches.add(serialKey(value.id!));
     else if (kind === "deadLetter")
       getOrAdd(this.letters, value.groupId, () => new RangeSet()).add(value.number, value.number + 1);
@@ -80,15 +80,15 @@ export class MessageAudit {
           yield `Dead letters lost in group ${quote(settings.name)} of ${topicLabel(topic)}: ${lost.size}.`;
       }
     }
+    const labelOf = (id: string): string => topicLabel(state.topics.byId.get(id) ?? { id, name: "" });
     for (const half of state.transactions.all()) {
-      if (this.halves.has(formatMessageId({ ...half, shard: 0 }))) continue;
-      const topic = topicLabel(state.topics.byId.get(half.topicId) ?? { id: half.topicId, name: "" });
-      yield `The half message ${formatMessageId({ ...half, shard: state.shard })} in ${topic} is lost: it can only be rolled back.`;
+      if (this.halves.has(serialKey(half))) continue;
+      const id = formatMessageId({ ...half, shard: state.shard });
+      yield `The half message ${id} in ${labelOf(half.topicId)} is lost: it can only be rolled back.`;
     }
     for (const { id, topicId, count } of state.outbox.all()) {
       if (this.outboxBatches.has(serialKey(id!))) continue;
-      const topic = topicLabel(state.topics.byId.get(topicId) ?? { id: topicId, name: "" });
-      yield `Messages lost in the outbox, on their way to ${topic}: ${count}.`;
+      yield `Messages lost in the outbox, on their way to ${labelOf(topicId)}: ${count}.`;
     }
   }
 

@@ -68,7 +68,7 @@ async function verify(directory: ShardDirectory, options: VerifyOptions): Promis
   const { end: endPosition, torn } = await findLogEnd(directory, contents.tail);
   const open = { start: contents.tail.base, end: endPosition };
   const segments = open.end > open.start ? [...contents.sealed, open] : contents.sealed;
-  const present = new Set(directory.select(contents.names, "log").map(({ path }: { path: string }): string => path));
+  const present = new Set(directory.select(contents.names, "log").map(({ path }) => path));
   const audit = new IndexAudit(directory, contents.indexFiles.usable, contents.removed, options.indexer);
   const damage = new DamageList(silentLogger);
   const findings: FileFinding[] = [];

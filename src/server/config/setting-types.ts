@@ -2,9 +2,8 @@
 import { availableParallelism, homedir } from "node:os";
 import * as check from "../../common/model/check.js";
 import { checkName } from "../../common/model/names.js";
-import { isWildcard, parseAddress } from "../../common/rpc/address.js";
+import { checkedAddress, isWildcard, parseAddress } from "../../common/rpc/address.js";
 import { badValue, parseBoolean, parseChoice, parseInteger, parseSize } from "../../common/model/quantities.js";
-import { checkedAddress } from "./config-values.js";
 
 export interface SettingType<Value> {
   /** How the help names the value. */

@@ -10,13 +10,14 @@ import {
 } from "../../../gen/gantry/peer/v1/backup_pb.js";
 import type { Broker } from "../../cluster/broker/broker.js";
 import type { NameServer } from "../../cluster/nameserver/name-server.js";
+import { entryBytes } from "../../cluster/nameserver/store/store-change.js";
 import { RangeSet } from "../../common/util/range-set.js";
+import { inParts, PART_BYTES } from "../../common/model/cluster/sizes.js";
 import { GantryError } from "../../common/model/errors.js";
 import type { ServerStream } from "../../common/rpc/server/server-stream.js";
 import { implement, type ServiceImplementation } from "../../common/rpc/server/service.js";
 import type { ShardEngine } from "../../engine/shard/shard-engine.js";
 
-const PART_BYTES = 1024 * 1024;
 const BUFFERED_BYTES_MAX = 2 * PART_BYTES;
 
 interface BackupSource {
@@ -26,7 +27,7 @@ interface BackupSource {
 }
 
 /** Reads no further ahead than the caller takes. */
-async function pour<Output extends DescMessage>(
+async function sendAll<Output extends DescMessage>(
   responses: Iterable<MessageInitShape<Output>> | AsyncIterable<MessageInitShape<Output>>,
   stream: ServerStream<Output>,
 ): Promise<void> {
@@ -54,10 +55,8 @@ function* metadataParts({
     );
   }
   const { entries, revision } = nameServer.contents();
-  for (let start = 0, end = 0; start < entries.length; start = end) {
-    for (let bytes = 0; end < entries.length && bytes < PART_BYTES; end++)
-      bytes += entries[end]!.key.length + entries[end]!.value.length;
-    const puts = entries.slice(start, end).map(({ key, value }) => ({ key, value }));
+  for (const part of inParts(entries, entryBytes)) {
+    const puts = part.map(({ key, value }) => ({ key, value }));
     yield { part: { revision: BigInt(revision), puts }, broker: brokerName };
   }
 }
@@ -109,7 +108,7 @@ async function* logParts(
 
 export function backupService(source: BackupSource): ServiceImplementation {
   const service = implement(Backup, {
-    readMetadata: (_, stream) => pour(metadataParts(source), stream),
+    readMetadata: (_, stream) => sendAll(metadataParts(source), stream),
     describeLog(request: DescribeLogRequest) {
       const { log, committed } = ledEngine(source, request);
       return { epochs: [...log.epochStarts()], committed };
@@ -121,7 +120,7 @@ export function backupService(source: BackupSource): ServiceImplementation {
       outboxHold.begin(request.token);
       return {};
     },
-    readLog: (request, stream) => pour(logParts(source, request), stream),
+    readLog: (request, stream) => sendAll(logParts(source, request), stream),
   });
   return { ...service, unlisted: true };
 }

@@ -1,6 +1,6 @@
 import type { Command } from "commander";
 import { formatSize } from "../../../common/model/quantities.js";
-import { checkedAddress } from "../../../server/config/config-values.js";
+import { checkedAddress } from "../../../common/rpc/address.js";
 import type { ClusterDescription, Diagnosis, Totals } from "../../../client/index.js";
 import { DEFAULTS } from "../../../common/model/limits.js";
 import { type ClientOptions, addClientOptions, routeFlags, withClient } from "../../client.js";

@@ -153,7 +153,7 @@ export class EtcdClient implements Etcd {
     }
   }
 
-  /** One request and its response. On the wire, a unary call is such a stream too. Rejects with a Failure. */
+  /** One request and its response. On the wire, a unary call is such a stream too. Rejects with an EtcdFailure. */
   private ask(member: MemberConnection, method: DescMethod, request: Buffer, timeoutMs: number): Promise<Buffer> {
     return new Promise((resolve: (response: Buffer) => void, reject: (failure: Error & EtcdFailure) => void): void => {
       const fail = (details: string): void =>

@@ -13,7 +13,7 @@ import type { Logger } from "../../../common/util/logger.js";
 import type { Network } from "../../../common/model/cluster/network.js";
 import { PROTOCOL } from "../../../common/model/cluster/protocol.js";
 import { Catalog } from "../store/catalog.js";
-import { type ShardContents, reportShards } from "../recovery/broker-reports.js";
+import { type ShardInspection, reportShards } from "../recovery/broker-reports.js";
 import { type Decision, Metadata, type NameServerInfo } from "./metadata.js";
 import { isRefusal, NameServerSearch, type SessionLink } from "../sessions/name-server-search.js";
 import { fromWireWrites, toWireWrites } from "../store/store-change.js";
@@ -40,7 +40,7 @@ export interface MirrorOptions {
   readonly logger: Logger;
   reports(): CopyReport[];
   /** What a broker's shards hold, for a rebuild. */
-  inspectShards?(): Promise<ShardContents>;
+  inspectShards?(): Promise<ShardInspection>;
   /** The name server has rejected this broker. The mirror keeps trying to register. */
   refused(error: GantryError): void;
 }
@@ -186,7 +186,7 @@ export class MirroredMetadata extends Metadata {
     else if (step.case === "nameServers") this.updateNameServers(step.value.nameServers);
     else if (step.case === "askKnowledge") {
       this.options.inspectShards?.().then(
-        (contents: ShardContents): void => reportShards(link, this.catalog, contents),
+        (contents: ShardInspection): void => reportShards(link, this.catalog, contents),
         (err: unknown): void => this.options.logger.error({ err }, "The shards could not be read for the rebuild"),
       );
     }

@@ -23,9 +23,13 @@ import type { BrokerFindings } from "./rebuild.js";
 import { entryBytes } from "../store/store-change.js";
 
 /** What a broker's shards hold. */
-export type ShardContents = Pick<Knowledge, "copies" | "topics" | "groups">;
+export type ShardInspection = Pick<Knowledge, "copies" | "topics" | "groups">;
 
-export function reportShards(link: Link<typeof SessionRequestSchema>, catalog: Catalog, contents: ShardContents): void {
+export function reportShards(
+  link: Link<typeof SessionRequestSchema>,
+  catalog: Catalog,
+  contents: ShardInspection,
+): void {
   const send = (value: MessageInitShape<typeof KnowledgeSchema>): void =>
     link.send({ step: { case: "knowledge", value } });
   for (const entries of inParts(catalog.entries(), entryBytes)) send({ entries });

@@ -166,9 +166,9 @@ export async function rebuildCatalog(input: RebuildInput, logger: Logger): Promi
     reports.flatMap((one: BrokerFindings) => pick(one).filter(({ shard }) => leaderOf(shard) === one.broker.name));
   const topics = held((one) => one.topics).map(({ topic }) => topic!);
   const groups = held((one) => one.groups).map(({ group }) => group!);
-  if (reports.some(hasMirror)) {
-    for (const topic of base.topics.values()) topics.push(topic);
-    for (const topic of base.topics.values()) groups.push(...base.groupsOf(topic.id));
+  for (const topic of reports.some(hasMirror) ? base.topics.values() : []) {
+    topics.push(topic);
+    for (const group of base.groupsOf(topic.id)) groups.push(group);
   }
   await restoreDefinitions(draft, { topics, groups }, logger);
 

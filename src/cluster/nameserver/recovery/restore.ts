@@ -2,13 +2,9 @@
 import type { GroupDefinition, TopicDefinition } from "../../../../gen/gantry/store/v1/definitions_pb.js";
 import { LIMITS } from "../../../common/model/limits.js";
 import type { Logger } from "../../../common/util/logger.js";
+import type { HeldDefinitions } from "../../../engine/shard/shard-engine.js";
 import type { Catalog } from "../store/catalog.js";
 import type { Decision, Metadata } from "../metadata/metadata.js";
-
-export interface RecoveredDefinitions {
-  readonly topics: readonly TopicDefinition[];
-  readonly groups: readonly GroupDefinition[];
-}
 
 type Definition = TopicDefinition | GroupDefinition;
 
@@ -42,11 +38,7 @@ function adopt<Kind extends Definition>(
 }
 
 /** `held` must come from every shard. Nothing that a shard holds is ever given up here. */
-export async function restoreDefinitions(
-  metadata: Metadata,
-  held: RecoveredDefinitions,
-  logger: Logger,
-): Promise<void> {
+export async function restoreDefinitions(metadata: Metadata, held: HeldDefinitions, logger: Logger): Promise<void> {
   let restored = 0;
   const note = (before: Definition, after: Definition | undefined): void => {
     if (after) restored++;

@@ -157,7 +157,6 @@ export class Catalog {
   }
 
   private set(key: string, value: Uint8Array | undefined, revision: number): void {
-    // Keys of other kinds are a newer release's, and are passed on unread.
     const schema = schemaOf(key);
     const decoded = schema && value && fromBinary(schema, value);
     const item = decoded?.$typeName === "gantry.store.v1.GroupDefinition" ? migrateIdleLimit(decoded) : decoded;

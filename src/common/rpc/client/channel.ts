@@ -79,12 +79,12 @@ export class Channel {
     this.token = token;
     this.address = formatAddress(parseAddress(address));
     const [credentials, securityOptions] = transportSecurity(parseAddress(address).host, tls);
-    // With the scheme named, a host called "unix" or "dns" is still a host.
     const clientOptions = {
       ...CLIENT_OPTIONS,
       ...securityOptions,
       "grpc.max_receive_message_length": responseBytesMax,
     };
+    // With the scheme named, a host called "unix" or "dns" is still a host.
     this.newClient = (): Client => this.dialer.adopt(new Client(`dns:${this.address}`, credentials, clientOptions));
     this.client = this.newClient();
   }

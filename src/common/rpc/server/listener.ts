@@ -29,7 +29,6 @@ export type Bind = (address: string, flag: string) => Promise<Listener>;
 export class Listener {
   private readonly sockets: Set<net.Socket> = new Set();
   private handler: ((socket: net.Socket) => void) | undefined;
-
   private passOn: ((socket: net.Socket) => boolean) | undefined;
   private isAccepting: boolean = true;
 

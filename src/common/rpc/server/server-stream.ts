@@ -52,15 +52,14 @@ export class ServerStream<Output extends DescMessage = DescMessage> implements C
   /** Undefined for a call over the HTTP port. */
   private readonly http2Stream: ServerHttp2Stream | undefined;
   private readonly connection: AcceptedConnection | undefined;
-  private readonly call: ServerWritableStream<Buffer, Buffer> | ServerDuplexStream<Buffer, Buffer>;
-  private readonly output: Output;
   private readonly closeListeners: ((cause: CloseCause) => void)[] = [];
   private account: BacklogAccount | undefined;
   private cause: CloseCause = "ended";
 
-  constructor(call: ServerWritableStream<Buffer, Buffer> | ServerDuplexStream<Buffer, Buffer>, output: Output) {
-    this.call = call;
-    this.output = output;
+  constructor(
+    private readonly call: ServerWritableStream<Buffer, Buffer> | ServerDuplexStream<Buffer, Buffer>,
+    private readonly output: Output,
+  ) {
     this.metadata = call.metadata;
     const intercepted = interceptedCallOf(call);
     const stream = (this.http2Stream = intercepted && http2StreamOf(intercepted));

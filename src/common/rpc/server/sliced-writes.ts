@@ -9,7 +9,8 @@ type Written = (error?: Error | null) => void;
 /**
  * Makes a stream write large responses in slices. Node reads nothing from a connection while a write is under way, so on
  * a slow link one response would keep acknowledgements waiting until their leases had run out. The caller must wait for
- * each write before the next. `progressed` is called as each slice leaves.
+ * a large write before it makes the next, so only the last part of a response may be large. `progressed` is called as
+ * each slice leaves.
  */
 export function sliceLargeWrites(stream: ServerHttp2Stream, progressed: () => void): void {
   if (Object.hasOwn(stream, "write")) return;

@@ -14,7 +14,7 @@ import {
 } from "../../../../gen/gantry/v1/diagnosis_pb.js";
 import { invalidPageToken } from "../../../cluster/routing/merge-pages.js";
 import type { Page } from "../../../common/model/shard-api.js";
-import type { Clock } from "../../../common/util/clock.js";
+import { type Clock, within } from "../../../common/util/clock.js";
 import { textMatcher } from "../../../common/util/text-search.js";
 import type { Principal, Resource } from "../access/access.js";
 import { grants } from "../../../common/model/access/rights.js";
@@ -22,7 +22,7 @@ import { fillPage } from "../admin/listing.js";
 import { checkKey, checkPage } from "../checks.js";
 import type { ApiContext } from "../context.js";
 import { diagnose, type Diagnosis } from "./diagnosis.js";
-import { answerInTime, TurnTaker } from "./pacing.js";
+import { Pacer } from "./pacer.js";
 import { SharedWork } from "./shared-work.js";
 import { type Survey, Surveyor } from "./surveyor.js";
 
@@ -147,7 +147,7 @@ export class DiagnosisApi {
     const fresh = this.diagnosisFor(principal).then((diagnosis) => {
       this.scraped = { diagnosis, atMs: clock.monotonicMs() };
     });
-    await answerInTime(clock, SCRAPE_WAIT_MS, "The survey", fresh).catch((): void => undefined);
+    await within(clock, SCRAPE_WAIT_MS, fresh).catch((): void => undefined);
     const { scraped } = this;
     return scraped && clock.monotonicMs() - scraped.atMs < SCRAPED_AGE_MS_MAX ? scraped.diagnosis : undefined;
   }
@@ -162,7 +162,7 @@ export class DiagnosisApi {
     if (!kept.has(key)) {
       if (kept.size === DIAGNOSES_KEPT_MAX) kept.delete(kept.keys().next().value!);
       const maySee = (resource: Resource): boolean => rules.some((rule) => grants(rule, "inspect", resource));
-      kept.set(key, diagnose(survey, maySee, new TurnTaker(this.clock)));
+      kept.set(key, diagnose(survey, maySee, new Pacer(this.clock)));
     }
     return kept.get(key)!;
   }

@@ -15,7 +15,7 @@ import { plural } from "../cluster/cluster-risks.js";
 import type { ClusterView } from "../cluster/cluster-view.js";
 import { clusterFindings } from "./cluster-findings.js";
 import { finding, needsAttention, worstFirst } from "./findings.js";
-import type { TurnTaker } from "./pacing.js";
+import type { Pacer } from "./pacer.js";
 import type { Survey } from "./surveyor.js";
 
 export interface Diagnosis {
@@ -87,7 +87,7 @@ function sortWorstFirst(groups: readonly GroupSummary[]): GroupSummary[] {
 export async function diagnose(
   survey: Survey,
   maySee: (resource: Resource) => boolean,
-  turns: TurnTaker,
+  pacer: Pacer,
 ): Promise<Diagnosis> {
   const totals = create(TotalsSchema, { sentPerSecond: 0, finishedPerSecond: 0 });
   const topics: TopicSummary[] = [];
@@ -97,7 +97,7 @@ export async function diagnose(
   const unknown = { topics: 0, groups: 0 };
   let parked = 0n;
   for (const { settings, known, isComplete, keySpread, groups: all } of survey.topics) {
-    if (turns.isOver()) await turns.next();
+    if (pacer.isTurnOver()) await pacer.nextTurn();
     if (!maySee({ topic: settings.name })) continue;
     const row = create(TopicSummarySchema);
     topics.push(Object.assign(row, { topic: settings, figures: isComplete ? known : undefined }));
@@ -108,7 +108,7 @@ export async function diagnose(
     if (keySpread && keySpread.used < keySpread.possible)
       ofTopics.push(unevenKeysFinding(settings.name, keySpread.used, keySpread.possible));
     for (const { summary, known } of all) {
-      if (turns.isOver()) await turns.next();
+      if (pacer.isTurnOver()) await pacer.nextTurn();
       if (!maySee({ topic: settings.name, group: summary.group!.name })) continue;
       row.groups++;
       groups.push(summary);
@@ -131,7 +131,7 @@ export async function diagnose(
     ...ofGroups,
     ...ofTopics,
   ].sort(worstFirst);
-  await turns.next();
+  await pacer.nextTurn();
   const kinds = new Map<string, number>();
   for (const { kind } of findings) kinds.set(kind, (kinds.get(kind) ?? 0) + 1);
   const severity = findings[0]?.severity ?? Severity.OK;

@@ -1,6 +1,6 @@
 /** Asks every shard for its figures, and works out each topic's and group's. */
 import { create } from "@bufbuild/protobuf";
-import type { GroupDigest, ShardSurvey, TopicDigest } from "../../../../gen/gantry/peer/v1/survey_pb.js";
+import type { GroupDigest, TopicDigest } from "../../../../gen/gantry/peer/v1/survey_pb.js";
 import type { GroupDefinition, TopicDefinition } from "../../../../gen/gantry/store/v1/definitions_pb.js";
 import type { ShardRecord } from "../../../../gen/gantry/store/v1/metadata_pb.js";
 import {
@@ -16,13 +16,13 @@ import { keySpread } from "../../../cluster/nameserver/placement/spread-queues.j
 import { requireShard, shardsOf } from "../../../cluster/routing/shard-lookup.js";
 import { GantryError } from "../../../common/model/errors.js";
 import { mergeDigests } from "../../../common/model/reports/digests.js";
-import type { Clock } from "../../../common/util/clock.js";
+import { type Clock, within } from "../../../common/util/clock.js";
 import { currentSettings } from "../admin/topic-settings.js";
 import { type ClusterView, viewCluster } from "../cluster/cluster-view.js";
 import type { ApiContext } from "../context.js";
 import { groupFigures, groupFindings } from "./group-findings.js";
 import { Rates } from "./rates.js";
-import { answerInTime, TurnTaker } from "./pacing.js";
+import { Pacer } from "./pacer.js";
 import type { Work } from "./shared-work.js";
 
 /** A frozen shard must not keep a caller from hearing about the others. */
@@ -90,19 +90,15 @@ export class Surveyor {
 
   private async askShard(id: number): Promise<ShardFigures> {
     const figures: ShardFigures = { topics: new Map(), groups: new Map() };
-    const turns = new TurnTaker(this.clock);
+    const pacer = new Pacer(this.clock);
     let token = "";
     do {
-      const page: ShardSurvey = await answerInTime(
-        this.clock,
-        PAGE_WAIT_MS,
-        `Shard ${id}`,
-        requireShard(this.context.shards, id).survey(token),
-      );
+      const page = await within(this.clock, PAGE_WAIT_MS, requireShard(this.context.shards, id).survey(token));
+      if (!page) throw new GantryError("UNAVAILABLE", `Shard ${id} did not answer in time.`, { retryable: true });
       for (const digest of page.topics) figures.topics.set(digest.id, digest);
       for (const digest of page.groups) figures.groups.set(digest.id, digest);
       token = page.nextPageToken;
-      if (turns.isOver()) await turns.next();
+      if (pacer.isTurnOver()) await pacer.nextTurn();
     } while (token !== "");
     return figures;
   }
@@ -114,7 +110,7 @@ export class Surveyor {
     timeMs: number,
   ): Promise<SurveyedTopic[]> {
     const { directory } = this.context;
-    const turns = new TurnTaker(this.clock);
+    const pacer = new Pacer(this.clock);
     const topics: SurveyedTopic[] = [];
     this.rates.begin(askedMs);
     for (const name of names) {
@@ -125,10 +121,10 @@ export class Surveyor {
         .groups(topic.id)
         .toSorted((a, b) => (a.settings!.name < b.settings!.name ? -1 : 1))) {
         groups.push(this.summarizeGroup(topic, group, answers, timeMs));
-        if (turns.isOver()) await turns.next();
+        if (pacer.isTurnOver()) await pacer.nextTurn();
       }
       topics.push({ ...this.summarizeTopic(topic, answers), groups });
-      if (turns.isOver()) await turns.next();
+      if (pacer.isTurnOver()) await pacer.nextTurn();
     }
     return topics;
   }

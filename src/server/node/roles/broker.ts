@@ -7,7 +7,7 @@ import { SILENCE_TICKS, TICK_MS } from "../../../common/model/cluster/cluster-ti
 import { GantryError, quote } from "../../../common/model/errors.js";
 import { DEFAULTS } from "../../../common/model/limits.js";
 import { Semaphore } from "../../../common/util/semaphore.js";
-import type { ShardContents } from "../../../cluster/nameserver/recovery/broker-reports.js";
+import type { ShardInspection } from "../../../cluster/nameserver/recovery/broker-reports.js";
 import { MirroredMetadata } from "../../../cluster/nameserver/metadata/mirrored-metadata.js";
 import { NameServer } from "../../../cluster/nameserver/name-server.js";
 import { refer } from "../../../cluster/nameserver/sessions/referral.js";
@@ -104,8 +104,8 @@ export async function startBrokerRole<Host extends ReplicaHost>(
     ...{ addresses: options.nameServers, clusterId: identity.clusterId, network, clock, logger },
     broker: create(BrokerRecordSchema, { name, address, advertised, zone, directoryId: identity.directoryId }),
     reports: (): CopyReport[] => broker?.reports() ?? [],
-    inspectShards: (): Promise<ShardContents> =>
-      inspections.run(async (): Promise<ShardContents> => {
+    inspectShards: (): Promise<ShardInspection> =>
+      inspections.run(async (): Promise<ShardInspection> => {
         return broker ? { copies: broker.reports(), topics: [], groups: [] } : inspectShards(options, identity);
       }),
     refused(error: GantryError): void {

@@ -9,15 +9,15 @@ import type { Identity } from "../../../../gen/gantry/store/v1/metadata_pb.js";
 import { ReplicaMark } from "../../../cluster/replica/replica-mark.js";
 import { GantryError } from "../../../common/model/errors.js";
 import { DEFAULTS } from "../../../common/model/limits.js";
-import type { ShardContents } from "../../../cluster/nameserver/recovery/broker-reports.js";
+import type { ShardInspection } from "../../../cluster/nameserver/recovery/broker-reports.js";
 import { ShardEngine } from "../../../engine/shard/shard-engine.js";
 import { listShardIds, shardDirectory } from "../../data/data-directory.js";
 import type { BrokerPlace, RoleOptions } from "./roles.js";
 
 /** Opens each shard of a broker that has not started yet, and reports what it holds for a metadata rebuild. */
-export async function inspectShards(options: RoleOptions & BrokerPlace, identity: Identity): Promise<ShardContents> {
+export async function inspectShards(options: RoleOptions & BrokerPlace, identity: Identity): Promise<ShardInspection> {
   const { data, disk, clock, logger, segmentBytes = DEFAULTS.segmentBytes } = options;
-  const found: ShardContents = { copies: [], topics: [], groups: [] };
+  const found: ShardInspection = { copies: [], topics: [], groups: [] };
   const ignore = (): void => undefined;
   for (const shard of await listShardIds(disk, data)) {
     const directory = shardDirectory(data, shard);

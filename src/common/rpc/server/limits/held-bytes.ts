@@ -25,16 +25,13 @@ interface Account {
 
 /** Bytes that calls make the transport hold. Past a limit, the largest call of the largest connection is ended. */
 export class HeldBytes {
-  private readonly limits: { readonly perConnection: number; readonly inAll: number };
   private readonly accounts: Map<object, Account> = new Map();
   private bytes: number = 0;
 
   constructor(
     private readonly name: string,
-    limits: HeldBytes["limits"],
-  ) {
-    this.limits = limits;
-  }
+    private readonly limits: { readonly perConnection: number; readonly inAll: number },
+  ) {}
 
   change(holding: Holding, bytes: number): void {
     if (bytes === 0) return;

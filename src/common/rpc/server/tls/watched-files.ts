@@ -51,7 +51,7 @@ export async function readKeyFile(file: NamedFile): Promise<string> {
 export class WatchedFiles<Value> {
   value: Value;
   private readonly listeners: Set<() => void> = new Set();
-  private complaint: string | undefined;
+  private lastProblem: string | undefined;
   private timer: NodeJS.Timeout;
   private closed: boolean = false;
 
@@ -95,13 +95,13 @@ export class WatchedFiles<Value> {
         for (const listener of [...this.listeners]) listener();
         this.logger.info({ files }, "Reloaded");
       }
-      this.complaint = undefined;
+      this.lastProblem = undefined;
     } catch (caught) {
       const { reason } = GantryError.from(caught);
-      if (reason !== this.complaint && !this.closed) {
+      if (reason !== this.lastProblem && !this.closed) {
         this.logger.warn({ files, error: reason }, "Changed files cannot be used, so the earlier ones stay in force");
       }
-      this.complaint = reason;
+      this.lastProblem = reason;
     }
     if (!this.closed) this.timer.refresh();
   }
