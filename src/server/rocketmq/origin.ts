@@ -4,8 +4,8 @@
  */
 import { SystemPropertiesSchema } from "../../../gen/apache/rocketmq/v2/messaging_pb.js";
 import type { FieldWriter } from "../../common/model/encoding/field-writer.js";
-import { ORIGIN_MARK, SEND_DIGEST_MARK } from "../../common/model/encoding/origin.js";
-import { asBuffer, DELIMITED, fieldTag, VARINT, WireReader } from "../../common/model/encoding/wire.js";
+import { ORIGIN_MARK, SEND_DIGEST_MARK, SENDER_ID_AT, senderIdBytes } from "../../common/model/encoding/origin.js";
+import { asBuffer, DELIMITED, fieldTag, LastBytes, VARINT, WireReader } from "../../common/model/encoding/wire.js";
 
 export interface Origin {
   /** The classic client's id for the message. The gRPC gateway stores its clients' as the idempotency key. */
@@ -23,7 +23,6 @@ const FLAG_FIELD = 2046;
 const HOST_CHARACTERS_MAX = 128;
 const TRACE_CHARACTERS_MAX = 128;
 const TAGS = {
-  messageId: fieldTag(field.messageId.number, DELIMITED),
   born: fieldTag(field.bornTimestamp.number, DELIMITED),
   bornHost: fieldTag(field.bornHost.number, DELIMITED),
   traceContext: fieldTag(field.traceContext.number, DELIMITED),
@@ -90,17 +89,28 @@ export class OriginFields {
   readonly traceContext: Span = new Span();
   bornAtMs: number = 0;
   flag: number = 0;
+  /** It differs from the last origin only in its id, as within a batch, so the other fields were not read again. */
+  repeatsLast: boolean = false;
+  private lastRest: LastBytes | undefined;
 
-  /** False, with every field empty, for a message that came through neither of RocketMQ's protocols. */
-  scan(bytes: Buffer, start: number, end: number): boolean {
-    this.clear();
+  /**
+   * False, with every field empty, for a message that came through neither of RocketMQ's protocols. `isNext` says that
+   * the last origin is still in `bytes`.
+   */
+  scan(bytes: Buffer, start: number, end: number, isNext: boolean = false): boolean {
     if (end - start < ORIGIN_MARK.length || bytes[start] !== ORIGIN_MARK[0] || bytes[start + 1] !== ORIGIN_MARK[1])
-      return false;
+      return this.clear();
+    if (!isNext || !this.lastRest) this.lastRest = new LastBytes(bytes);
+    const idBytes = senderIdBytes(bytes, start, end);
+    this.messageId.start = start + SENDER_ID_AT;
+    this.messageId.end = start + SENDER_ID_AT + idBytes;
+    const restStart = idBytes > 0 ? this.messageId.end : start + ORIGIN_MARK.length;
+    if ((this.repeatsLast = this.lastRest.repeatsAt(restStart, end - restStart))) return true;
+    this.clearRest();
     try {
-      for (reader.reset(bytes, start + ORIGIN_MARK.length, end); reader.at < end;) {
+      for (reader.reset(bytes, restStart, end); reader.at < end;) {
         const tag = reader.varint();
-        if (tag === TAGS.messageId) this.messageId.read(reader);
-        else if (tag === TAGS.born) this.bornAtMs = readTimeMs();
+        if (tag === TAGS.born) this.bornAtMs = readTimeMs();
         else if (tag === TAGS.bornHost) this.bornHost.read(reader);
         else if (tag === TAGS.traceContext) this.traceContext.read(reader);
         else if (tag === TAGS.flag) this.flag = reader.varint() | 0;
@@ -109,13 +119,19 @@ export class OriginFields {
       return true;
     } catch {
       // Any sender can fill the field.
-      this.clear();
-      return false;
+      return this.clear();
     }
   }
 
-  private clear(): void {
+  private clear(): false {
+    this.repeatsLast = false;
+    this.lastRest = undefined;
     this.messageId.clear();
+    this.clearRest();
+    return false;
+  }
+
+  private clearRest(): void {
     this.bornHost.clear();
     this.traceContext.clear();
     this.bornAtMs = this.flag = 0;

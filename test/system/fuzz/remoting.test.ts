@@ -4,6 +4,7 @@ import { GantryError } from "../../../src/common/model/errors.js";
 import { unpackLz4 } from "../../../src/server/rocketmq/remoting/messages/lz4.js";
 import { unpackZstd } from "../../../src/server/rocketmq/remoting/messages/zstd.js";
 import { REQUEST } from "../../../src/server/rocketmq/remoting/wire/codes.js";
+import type { Command } from "../../../src/server/rocketmq/remoting/wire/command.js";
 import { FrameReader } from "../../../src/server/rocketmq/remoting/wire/frame-reader.js";
 import { type Server, startServer } from "../../../src/server/server.js";
 import { COMPRESSED } from "../../server/rocketmq/remoting/compressed-samples.js";
@@ -117,7 +118,7 @@ function someFrames(dice: Dice) {
 }
 
 /** What a reader makes of the bytes, cut into chunks at random. */
-function readAll(dice: Dice, bytes: Buffer): unknown[] {
+function readAll(dice: Dice, bytes: Buffer, chunkBytes = [3, 50, 5000]): unknown[] {
   const seen: unknown[] = [];
   const reader = new FrameReader({
     wantsMore: () => dice.below(3) > 0,
@@ -126,7 +127,7 @@ function readAll(dice: Dice, bytes: Buffer): unknown[] {
   });
   try {
     for (let at = 0; at < bytes.length;) {
-      at += reader.read(bytes.subarray(at, at + 1 + dice.below(dice.pick([3, 50, 5000]))));
+      at += reader.read(bytes.subarray(at, at + 1 + dice.below(dice.pick(chunkBytes))));
       expect(reader.heldBytes).toBeLessThanOrEqual(2 * at);
     }
   } catch (error) {
@@ -143,6 +144,17 @@ fuzz("Remoting frames read the same however they are cut, and damaged ones are r
   expect(readAll(dice, bytes)).toMatchObject(frames);
   const damaged = mutate(dice, bytes);
   expect(readAll(dice, damaged)).toEqual(readAll(dice, damaged));
+});
+
+fuzz("a large Remoting frame reads the same from chunks of any size", 20, (dice) => {
+  const frames = someFrames(dice).map((frame) => ({
+    ...frame,
+    body: Buffer.alloc(dice.below(200_000), dice.bytes(251)),
+  }));
+  const read = readAll(dice, Buffer.concat(frames.map((frame) => encodeFrame(frame, false))), [50, 30_000, 65_536]);
+  expect(read.map((frame, index) => (frame as Command).body.equals(frames[index]!.body))).toEqual(
+    frames.map(() => true),
+  );
 });
 
 fuzz("a damaged LZ4 or Zstandard body stays within its bound", 200, (dice) => {

@@ -88,7 +88,7 @@ export class Backing {
 const sources = new Backing();
 const targets = new Backing();
 /** Up to these sizes, a loop over bytes and then one over words costs less than a view. */
-const COPY_LOOP_BYTES = { bytes: 32, words: 256 };
+const COPY_LOOP_BYTES = { bytes: 32, words: 128 };
 
 /** Copies `source[start, end)` to `target` at `position`, and returns the position after it. They must not overlap. */
 export function copyBytes(
@@ -112,6 +112,28 @@ export function copyWords(source: DataView, start: number, count: number, target
   for (let index = 0; index < last; index += 4)
     target.setInt32(position + index, source.getInt32(start + index, true), true);
   target.setInt32(position + last, source.getInt32(start + last, true), true);
+}
+
+/** Neighbouring messages often have the same bytes in a field, and comparing them costs less than reading them again. */
+export class LastBytes {
+  private words: DataView | undefined;
+  private start: number = 0;
+  private count: number = 0;
+
+  constructor(private readonly bytes: Uint8Array) {}
+
+  /** Whether the last call named the same bytes. Fewer than four never count as the same. */
+  repeatsAt(start: number, count: number): boolean {
+    const words = (this.words ??= sources.wordsOf(this.bytes));
+    let isSame = count === this.count && count >= 4;
+    for (let left = count; isSame && left > 0; left -= 4) {
+      const index = Math.max(0, left - 4);
+      isSame = words.getInt32(start + index, true) === words.getInt32(this.start + index, true);
+    }
+    this.start = start;
+    this.count = count;
+    return isSame;
+  }
 }
 
 /** Walks `bytes[at, end)`. Throws INVALID_ARGUMENT rather than read past the end. */

@@ -20,7 +20,7 @@ import { formatMessageId, isSenderId, parseMessageId } from "../../../common/mod
 import { queuesOfKey } from "../../../common/model/messages/key-steps.js";
 import type { Page } from "../../../common/model/shard-api.js";
 import { receiptsOfKey } from "../send/key-uses.js";
-import { type LogStore, RANK_MAX } from "../../log/log-store.js";
+import { type LogStore, RANK_MAX, type Term } from "../../log/log-store.js";
 import { rankAfter } from "../record-hits.js";
 import type { Memberships } from "../delivery/memberships.js";
 import { formatToken, PageBudget, parseToken } from "./page-token.js";
@@ -101,10 +101,9 @@ export class Lookup {
     for (const key of new Set([text, text.toUpperCase(), text.toLowerCase()])) {
       for (const receipt of await receiptsOfKey(this.deps, this.topic, key)) await this.byId(formatMessageId(receipt));
     }
-    // A classic client's id is indexed as a lookup key in lower case.
     const id = text.toLowerCase();
     const hasId = (message: StoredMessage): boolean => senderIdOf(message) === id && !idempotencyKeyOf(message);
-    await this.byLookupTerm(id, (run) => messagesOf(run).filter(hasId));
+    await this.byLookupTerm(terms.senderId(this.topic.id, id), (run) => messagesOf(run).filter(hasId));
   }
 
   private async byId(text: string, mayMove: boolean = true): Promise<void> {
@@ -188,17 +187,16 @@ export class Lookup {
   }
 
   private byLookupKey(key: string): Promise<string> {
-    return this.byLookupTerm(key, (run) =>
+    return this.byLookupTerm(terms.lookupKey(this.topic.id, key), (run) =>
       messagesMentioning(run, key).filter((one) => lookupKeysOf(one).includes(key)),
     );
   }
 
   /** Returns the next page's token: a rank, and the id of a message that has it. */
-  private async byLookupTerm(key: string, matchesIn: (run: Run) => StoredMessage[]): Promise<string> {
+  private async byLookupTerm(term: Term, matchesIn: (run: Run) => StoredMessage[]): Promise<string> {
     const { topic, page } = this;
     const { sinceMs, untilMs } = this.request;
     const [major, minor, epoch, serial] = parseToken(page.token, 4) as [number, number, number, number];
-    const term = terms.lookupKey(topic.id, key);
     const throughMajor = Math.min(untilMs > 0n ? Number(untilMs) - 1 : Infinity, RANK_MAX);
     const limit = Math.min(page.size + 1, 64);
     let from = page.token === "" ? { major: Math.min(Number(sinceMs), RANK_MAX), minor: 0 } : { major, minor };

@@ -5,7 +5,7 @@ import type { HistoryEntry } from "../../../../gen/gantry/store/v1/history_pb.js
 import { MESSAGE_TAGS } from "../../../common/model/encoding/message-scan.js";
 import { SENDER_ID_AT, senderIdBytes } from "../../../common/model/encoding/origin.js";
 import { writeUtf8 } from "../../../common/model/encoding/text.js";
-import { WireReader } from "../../../common/model/encoding/wire.js";
+import { LastBytes, WireReader } from "../../../common/model/encoding/wire.js";
 import { type Rank, RANK_MAX, type Term, type TermSink } from "../../log/log-store.js";
 import { timersIn } from "./delayed.js";
 import { identityOf, identityText } from "./idempotency.js";
@@ -111,9 +111,12 @@ function priorityTerm(scope: Term, queue: number, priority: number): Term {
   return numberTerm(KIND.offset, scope, priority * 2 ** 24 + queue);
 }
 
-/** A sender's id is hex, and is found in either letter case. So each byte is hashed with its bit 5 set. */
+/**
+ * A sender's id is hex, and is found in either letter case. So each byte is hashed with its bit 5 set. Ids end in a
+ * counter, and the last digit is left out, so that a batch needs one entry for 16 messages.
+ */
 function senderIdTerm(scope: Term, bytes: Uint8Array, start: number, length: number): Term {
-  return bytesTerm(KIND.lookupKey, scope, bytes, start, start + length, 0x20);
+  return bytesTerm(KIND.lookupKey, scope, bytes, start, start + length - 1, 0x20);
 }
 
 export const terms = {
@@ -124,6 +127,7 @@ export const terms = {
   /** `movedTo` is the queue, if a rebalance moved the key there. */
   orderKey: (topicId: string, key: string, movedTo: number = 0): Term => keyTerm(KIND.orderKey, topicId, key, movedTo),
   lookupKey: (topicId: string, key: string): Term => keyTerm(KIND.lookupKey, topicId, key),
+  senderId: (topicId: string, id: string): Term => senderIdTerm(scopeOf(topicId), Buffer.from(id), 0, id.length),
   idempotencyKey: (topicId: string, key: string, scope: string): Term =>
     keyTerm(KIND.idempotencyKey, topicId, scope === "" ? key : identityText(key, scope)),
   /** Finds a scoped key when its scope is unknown. */
@@ -163,6 +167,7 @@ function indexKeys(run: Run, scope: Term, sink: TermSink): void {
   const { record, storedAtMs } = run;
   const reader = new WireReader(record, RUN_HEADER_BYTES);
   const orderScope = scopeInQueue(scope, hasMovedKeys(run) ? run.queue : 0);
+  const lastId = new LastBytes(record);
   recent.runs++;
   while (reader.at < record.length) {
     const messageBytes = reader.varint();
@@ -177,7 +182,7 @@ function indexKeys(run: Run, scope: Term, sink: TermSink): void {
       } else if (tag === MESSAGE_TAGS.origin) {
         const start = reader.delimited();
         const length = senderIdBytes(record, start, reader.at);
-        if (length > 0)
+        if (length > 0 && !lastId.repeatsAt(start + SENDER_ID_AT, length - 1))
           addOnce(sink, senderIdTerm(scope, record, start + SENDER_ID_AT, length), storedAtMs, run.firstSerial);
       } else reader.skip(tag);
     }

@@ -121,6 +121,19 @@ describe("a send", () => {
     expect(await bodies("batch")).toEqual(["a", "b"]);
   });
 
+  it("keeps each message's id and flag in a batch whose ids count up", async () => {
+    const prefix = newId().slice(0, 30);
+    const ids = range(30).map((n) => prefix + n.toString(16).padStart(2, "0").toUpperCase());
+    const sent = ids.map((id, n) => ({ body: id, flag: n >> 2, properties: n === 9 ? {} : { UNIQ_KEY: id } }));
+    expect((await client.call(320, sendFields("counted"), encodeBatch(sent))).code).toBe(0);
+
+    expect(await pull("counted")).toMatchObject(sent.map(({ flag, properties }) => ({ flag, properties })));
+    for (const id of [...ids, `${prefix}1F`]) {
+      const found = await all(gantry.admin.findMessages({ topic: "counted", id }));
+      expect(found.map(({ message }) => message.text())).toEqual(ids.includes(id) && id !== ids[9] ? [id] : []);
+    }
+  });
+
   it.each([
     ["zlib from Go", 0x1, deflateSync(PLAIN_TEXT)],
     ["zlib from Java", 0x301, deflateSync(PLAIN_TEXT)],

@@ -1,11 +1,9 @@
 /** The bytes of records that are being written, big-endian. Texts are moved a word at a time. */
-import { Backing, copyBytes, copyWords } from "../../../../common/model/encoding/wire.js";
+import { Backing, copyBytes } from "../../../../common/model/encoding/wire.js";
 import { mayHoldSeparator, NAME_END_BYTE, VALUE_END_BYTE } from "./properties.js";
 
 const ZERO = 0x30;
 const WORD = 2 ** 32;
-/** Up to here, a loop over words costs less than a view. */
-const LOOP_BYTES_MAX = 256;
 
 /** Bytes that many records have. */
 export class Literal {
@@ -91,10 +89,7 @@ export class RecordBuffer {
   }
 
   copy(source: Buffer, start: number, end: number): void {
-    const count = end - start;
-    if (count < 4 || count > LOOP_BYTES_MAX) copyBytes(source, start, end, this.bytes, this.at);
-    else copyWords(sources.wordsOf(source), start, count, this.words, this.at);
-    this.at += count;
+    this.at = copyBytes(source, start, end, this.bytes, this.at);
   }
 
   /** Copies a property's name or value. False if it holds a separator. */

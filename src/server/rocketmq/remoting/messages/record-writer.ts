@@ -185,7 +185,7 @@ export class RecordWriter {
       runReader.reset(source, 0, source.length);
       for (let index = 0; runReader.at < source.length; index++) {
         const start = runReader.delimited();
-        stored.scan(source, start, runReader.at);
+        stored.scan(source, start, runReader.at, index > 0);
         stored.queue = queue;
         stored.offset = firstOffset + index;
         stored.storedAtMs = storedAtMs;
@@ -199,7 +199,7 @@ export class RecordWriter {
   private write(source: Buffer, size: number, delivery: Delivery, texts: Texts, id: MessageId | undefined): void {
     const { out } = this;
     const { body, origin, queue, offset, storedAtMs } = stored;
-    const bornHost = bornHostIn(source, origin.bornHost);
+    const bornHost = origin.repeatsLast ? lastBorn.host : bornHostIn(source, origin.bornHost);
     out.makeRoom(FIXED_BYTES + size + texts.topic.length + texts.properties.length + SPARE_PROPERTY_BYTES);
     const { words, at: recordStart } = out;
     const hostFlags =

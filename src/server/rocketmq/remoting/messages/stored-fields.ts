@@ -32,7 +32,8 @@ export class StoredFields {
   private readonly originBytes: Span = new Span();
   private readonly reader: WireReader = new WireReader(Buffer.alloc(0));
 
-  scan(bytes: Buffer, start: number, end: number): void {
+  /** `isNext` says that the last message was of the same run. */
+  scan(bytes: Buffer, start: number, end: number, isNext: boolean = false): void {
     const { reader, originBytes } = this;
     this.clear();
     for (reader.reset(bytes, start, end); reader.at < end;) {
@@ -54,7 +55,7 @@ export class StoredFields {
       else if (tag === MESSAGE_TAGS.replyByMs) this.replyByMs = reader.varint();
       else reader.skip(tag);
     }
-    this.hasOrigin = this.origin.scan(bytes, originBytes.start, originBytes.end);
+    this.hasOrigin = this.origin.scan(bytes, originBytes.start, originBytes.end, isNext);
   }
 
   private clear(): void {

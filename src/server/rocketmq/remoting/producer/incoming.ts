@@ -41,8 +41,10 @@ const SPACE = 0x20;
 
 const originWriter = new FieldWriter();
 
-/** What follows the id in an origin. Within a request it differs only by the flag. */
+/** What follows the id in an origin. */
 interface OriginRest {
+  readonly sender: Host;
+  readonly bornAtMs: number;
   readonly flag: number;
   readonly length: number;
   readonly words: DataView;
@@ -52,6 +54,21 @@ function wordsOf({ buffer, byteOffset, length }: Buffer): DataView {
   return new DataView(buffer, byteOffset, length);
 }
 
+/** The messages of a batch mostly share it, and so do a busy sender's requests. */
+let lastRest: OriginRest | undefined;
+
+function originRestOf(sender: Host, bornAtMs: number, flag: number): OriginRest {
+  if (lastRest?.sender === sender && lastRest.bornAtMs === bornAtMs && lastRest.flag === flag) return lastRest;
+  originWriter.start(0);
+  writeOrigin(
+    originWriter,
+    { messageId: "", bornAtMs, bornHost: sender.text, traceContext: undefined, flag },
+    undefined,
+  );
+  const rest = originWriter.finish().subarray(1 + ORIGIN_MARK.length);
+  return (lastRest = { sender, bornAtMs, flag, length: rest.length, words: wordsOf(rest) });
+}
+
 /** Encodes the entries of one request, end to end in one buffer. */
 class Encoder {
   private readonly target: Buffer;
@@ -59,7 +76,6 @@ class Encoder {
   private readonly textWords: DataView;
   private readonly keysMax: number;
   private at: number = 0;
-  private originRest: OriginRest | undefined;
   private idStart: number = 0;
   private idEnd: number = 0;
   /** The current entry's delay and priority, by property. Most entries have neither. */
@@ -169,7 +185,7 @@ class Encoder {
     if (idBytes > SENDER_ID_BYTES_MAX) {
       throw invalidField(PROPERTY.id, `it has over ${SENDER_ID_BYTES_MAX} bytes`, "Leave the id to the client.");
     }
-    const rest = this.originRest?.flag === flag ? this.originRest : (this.originRest = this.encodeOriginRest(flag));
+    const rest = originRestOf(this.sender, this.send.bornAtMs, flag);
     this.number(MESSAGE_TAGS.origin, SENDER_ID_AT + idBytes + rest.length);
     const { target, at } = this;
     for (let index = 0; index < SENDER_ID_MARK.length; index++) target[at + index] = SENDER_ID_MARK[index]!;
@@ -177,20 +193,6 @@ class Encoder {
     this.at = at + SENDER_ID_AT;
     this.copy(this.textWords, this.idStart, this.idEnd);
     this.copy(rest.words, 0, rest.length);
-  }
-
-  private encodeOriginRest(flag: number): OriginRest {
-    const origin = {
-      messageId: "",
-      bornAtMs: this.send.bornAtMs,
-      bornHost: this.sender.text,
-      traceContext: undefined,
-      flag,
-    };
-    originWriter.start(0);
-    writeOrigin(originWriter, origin, undefined);
-    const rest = originWriter.finish().subarray(1 + ORIGIN_MARK.length);
-    return { flag, length: rest.length, words: wordsOf(rest) };
   }
 
   private number(tag: number, value: number): void {

@@ -4,6 +4,8 @@ import { type Command, decodeCommand, NO_BODY, notRemoting, PREFIX_BYTES } from 
 /** Room for a message's properties, each character of which JSON may spell as six. */
 const HEADER_BYTES_MAX = 8 * LIMITS.propertyBytes;
 const HEADER_FORMAT_MAX = 1;
+/** A smaller chunk is copied at once, because keeping it would cost more than its bytes. */
+const KEPT_CHUNK_BYTES_MIN = 16 * 1024;
 
 export interface FrameSink {
   /** Asked after each frame. */
@@ -32,12 +34,15 @@ export class FrameReader {
   /** The start of an unfinished frame. It grows with what has arrived, not with what the frame announces. */
   private partial: Buffer = NO_BODY;
   private partialBytes: number = 0;
+  /** Whole chunks that follow it. They are copied together, so that a large frame's buffer seldom has to grow. */
+  private kept: Buffer[] = [];
+  private keptBytes: number = 0;
   private skippedBytes: number = 0;
 
   constructor(private readonly sink: FrameSink) {}
 
   get heldBytes(): number {
-    return this.partial.length;
+    return this.partial.length + this.keptBytes;
   }
 
   /**
@@ -65,13 +70,12 @@ export class FrameReader {
   /** Adds to the unfinished frame, first its prefix and then the rest. Returns the position after what it took. */
   private gather(chunk: Buffer, at: number): number {
     const wanted = this.partialBytes < PREFIX_BYTES ? PREFIX_BYTES : neededBytesAt(this.partial, 0);
-    const count = Math.min(wanted - this.partialBytes, chunk.length - at);
-    if (this.partialBytes + count > this.partial.length) {
-      const larger = Buffer.allocUnsafe(Math.min(wanted, 2 * (this.partialBytes + count)));
-      this.partial.copy(larger, 0, 0, this.partialBytes);
-      this.partial = larger;
-    }
-    this.partialBytes += chunk.copy(this.partial, this.partialBytes, at, at + count);
+    const missing = wanted - this.partialBytes - this.keptBytes;
+    const count = Math.min(missing, chunk.length - at);
+    this.kept.push(chunk.subarray(at, at + count));
+    this.keptBytes += count;
+    if (at === 0 && count < missing && count >= KEPT_CHUNK_BYTES_MIN) return count;
+    this.copyKept(wanted);
     const { partial, partialBytes } = this;
     if (partialBytes >= PREFIX_BYTES && partialBytes === neededBytesAt(partial, 0)) {
       this.partial = NO_BODY;
@@ -79,6 +83,18 @@ export class FrameReader {
       this.emit(partial, 0, partialBytes);
     }
     return at + count;
+  }
+
+  private copyKept(bytesMax: number): void {
+    const bytes = this.partialBytes + this.keptBytes;
+    if (bytes > this.partial.length) {
+      const larger = Buffer.allocUnsafe(Math.min(bytesMax, Math.max(bytes, 2 * this.partialBytes)));
+      this.partial.copy(larger, 0, 0, this.partialBytes);
+      this.partial = larger;
+    }
+    for (const piece of this.kept) this.partialBytes += piece.copy(this.partial, this.partialBytes);
+    this.kept = [];
+    this.keptBytes = 0;
   }
 
   private emit(bytes: Buffer, start: number, end: number): void {
