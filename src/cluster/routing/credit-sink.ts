@@ -13,7 +13,7 @@ import type {
 import type { EncodedResponse } from "../../common/model/encoding/wire.js";
 
 const NO_RESPONSE = Buffer.alloc(0);
-/** How long recalled credit is kept for a message that waits for its group's limits. */
+/** How long recalled credit is kept for a message that waits for its group's limits, or to be read again. */
 const HELD_BACK_MS_MAX = 2000;
 
 type Counters = { -readonly [Field in keyof Amount]: number };
@@ -58,8 +58,8 @@ export class CreditSink implements PullSink, CreditHolder {
   }
 
   /**
-   * The shard first gets one turn to use the last grant. If it then lacks only a permit, the credit waits for that permit.
-   * Otherwise the shard might never have both at once. A second recall ends that wait.
+   * The shard first gets one turn to use the last grant. If it then lacks only a permit or a large message's bytes, the
+   * credit waits for them. Otherwise the shard might never have both at once. A second recall ends that wait.
    */
   recall(): void {
     if (this.isOverstaying) return this.giveBackAfter(0);

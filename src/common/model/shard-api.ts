@@ -182,7 +182,10 @@ export interface PullSink {
   drained?(): void;
   /** The shard has a message that this member could take, and found no room at all. */
   starved?(): void;
-  /** A message for this member waits for the group's limits, or does so no longer. Meanwhile it should keep its room. */
+  /**
+   * A message for this member waits for the group's limits or to be read again, or does so no longer. Meanwhile the member
+   * should keep its room.
+   */
   heldBack?(isHeldBack: boolean): void;
   /** A shard in another process cannot call the sink synchronously. It works on credit, and reports here instead. */
   readonly account?: CreditAccount;

@@ -41,7 +41,7 @@ function deliveries(rateLimit: number, roundTripMs: number, stallAtMs = Infinity
       sentAtMs.push(nowMs);
       bucket.take(1);
     }
-    member.takeFrame();
+    member.takeFrame(false);
   }
   return sentAtMs;
 }

@@ -88,6 +88,11 @@ export class DispatchCore {
   private readonly rereads: Rereads;
   private readonly lookahead: Lookahead;
   private readonly handout: Handout;
+  /**
+   * A message that is too large for the group's share of copies is being read. It is dropped again unless a member can take
+   * it in the turn that brings it, so members must keep their credit until that turn.
+   */
+  private awaitsDropped: boolean = false;
 
   constructor(topic: TopicState, subscription: Subscription, softState: SoftState) {
     this.scope = new Scope(topic, subscription, softState);
@@ -131,7 +136,7 @@ export class DispatchCore {
     else if (input.kind === "handOut") againAtMs = this.handOut(input.budgetBytes, input.permit);
     else this.apply(input);
     const { appends, effects, acknowledged, failed, deferred } = this.scope.output.take();
-    const frames = this.roster.takeFrames();
+    const frames = this.roster.takeFrames(this.awaitsDropped);
     if (input.kind === "leave") this.roster.remove(input.member);
     return { appends, effects, acknowledged, failed, deferred, frames, stale, againAtMs };
   }
@@ -141,7 +146,9 @@ export class DispatchCore {
     this.scope.budgetBytes = (budgetBytes * 2) / 3;
     const { settings } = this.scope.subscription.group;
     this.roster.usePermit(isLimited(settings) ? (permit ?? new Permit(settings)) : undefined);
-    return settings.paused ? Infinity : this.handout.round();
+    const againAtMs = settings.paused ? Infinity : this.handout.round();
+    this.awaitsDropped = !settings.paused && this.rereads.awaitsDropped;
+    return againAtMs;
   }
 
   private apply(input: Exclude<Input, { kind: "settle" | "handOut" }>): void {

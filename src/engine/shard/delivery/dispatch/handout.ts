@@ -223,7 +223,7 @@ export class Handout {
         this.leaseWaiting(member, backlog, message, suspectLimit);
         if (sequence) backlog.review(sequence);
       } else {
-        this.rereads.want(backlog, list);
+        this.rereads.want(backlog, list, message.wasDropped);
         if (message.wasDropped && isLimited(this.scope.subscription.group.settings)) {
           const isFairShare = this.messagesLeft < Infinity;
           this.reservation = { backlog, list, queues, priority: member.priority, isFairShare };

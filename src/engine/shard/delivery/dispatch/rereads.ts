@@ -28,6 +28,8 @@ export class Rereads {
   private readonly wanted: Map<Backlog, RangeSet> = new Map();
   private readonly reads: Map<RunRequest | LetterRead, Backlog> = new Map();
   private readonly reading: Set<Backlog> = new Set();
+  /** The pending queues whose message has been read before, and was dropped for lack of room. */
+  private readonly dropped: Set<Backlog> = new Set();
   private readonly refills: Map<KeyRead, { backlog: Backlog; sequence: Sequence; parking: Parking }> = new Map();
 
   constructor(
@@ -41,7 +43,12 @@ export class Rereads {
     return Math.max(0, ...refills.map(({ sequence, parking }) => sequence.boost?.priorityAt(parking.next) ?? 0));
   }
 
-  want(backlog: Backlog, list: RangeSet): void {
+  get awaitsDropped(): boolean {
+    return this.dropped.size > 0;
+  }
+
+  want(backlog: Backlog, list: RangeSet, wasDropped: boolean): void {
+    if (wasDropped) this.dropped.add(backlog);
     // The most urgent list asks first. The read puts the queue back on the agenda for the others.
     if (!this.isPending(backlog)) this.wanted.set(backlog, list);
   }
@@ -54,8 +61,10 @@ export class Rereads {
     for (const [backlog, list] of this.wanted) {
       if (this.reads.size >= READS_AT_ONCE) break;
       this.wanted.delete(backlog);
-      if (list.isEmpty) this.resume(backlog);
-      else this.read(backlog, list);
+      if (list.isEmpty) {
+        this.dropped.delete(backlog);
+        this.resume(backlog);
+      } else this.read(backlog, list);
     }
     while (this.refills.size < REFILLS_AT_ONCE && this.agenda.refills.size > 0) {
       const refill = this.agenda.refills.shift()!;
@@ -141,6 +150,7 @@ export class Rereads {
     const backlog = this.reads.get(read)!;
     this.reads.delete(read);
     this.reading.delete(backlog);
+    this.dropped.delete(backlog);
     if (backlog.state === "closed") return undefined;
     this.resume(backlog);
     return backlog;

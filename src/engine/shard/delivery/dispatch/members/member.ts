@@ -282,8 +282,9 @@ export class Member {
     this.openFrame().recall = true;
   }
 
-  takeFrame(): Frame | undefined {
-    if (this.awaitsPermit !== this.wasHeldBack) this.openFrame().isHeldBack = this.wasHeldBack = this.awaitsPermit;
+  takeFrame(awaitsRead: boolean): Frame | undefined {
+    const isHeldBack = this.awaitsPermit || awaitsRead;
+    if (isHeldBack !== this.wasHeldBack) this.openFrame().isHeldBack = this.wasHeldBack = isHeldBack;
     const { frame } = this;
     if (frame?.refundMessages) this.batchSize = Math.max(frame.refundMessages, Math.floor(0.75 * this.batchSize));
     this.frame = this.newest = undefined;

@@ -32,10 +32,10 @@ export class Roster {
     return deadlineMs;
   }
 
-  takeFrames(): Frame[] {
+  takeFrames(awaitsRead: boolean): Frame[] {
     const frames: Frame[] = [];
     for (const member of this.members) {
-      const frame = member.takeFrame();
+      const frame = member.takeFrame(awaitsRead);
       if (frame) frames.push(frame);
     }
     return frames;
