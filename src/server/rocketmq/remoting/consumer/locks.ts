@@ -56,11 +56,14 @@ export class Locks {
     topic: string,
     change: { client: string; queues: number[]; release: boolean },
   ): Promise<number[]> {
-    const { api, clock } = this.context;
+    const { api, clock, directory } = this.context;
     const askedAtMs = clock.monotonicMs();
     try {
       const subscription = group.subscription(request, topic);
-      const parts = api.offsets.lock(request.principal, subscription.name, change).map(async ({ queues, held }) => {
+      // The client's route may be of a deleted topic with more queues. That must not cost it the queues that exist.
+      const queueCount = directory.topic(subscription.name.topic)?.queueShards.length ?? Infinity;
+      const existing = { ...change, queues: change.queues.filter((queue: number): boolean => queue < queueCount) };
+      const parts = api.offsets.lock(request.principal, subscription.name, existing).map(async ({ queues, held }) => {
         const answer = await within(clock, ANSWER_MS, held).catch((caught: unknown) => group.warn(topic, caught));
         const confirmed = answer && new Set(answer);
         return queues.filter((queue: number): boolean => {
