@@ -513,6 +513,10 @@ describe("clients", () => {
     expect([await wide.list(), await narrow.list()]).toEqual([["wide"], ["narrow", "wide"]]);
   });
 
+  it("get the locks of the queues that exist, when their route has more", async () => {
+    expect(await (await start()).lock([0, 1, 2, 7])).toEqual([0, 1]);
+  });
+
   it("hold a lock until they release it or it runs out, even without a connection", async () => {
     const [first, second] = [await start({ id: "first" }), await start({ id: "second" })];
     expect(await first.lock([0, 1])).toEqual([0, 1]);
@@ -587,6 +591,24 @@ describe("pop", () => {
     expect(first!.bornAtMs === first!.storedAtMs || mayHaveGivenUp).toBe(true);
   });
 
+  it.each([
+    { maxReconsumeTimes: 1, shown: 1 },
+    { maxReconsumeTimes: -1, shown: 16 },
+    { maxReconsumeTimes: undefined, shown: 16 },
+  ])(
+    "shows no more than $shown retries, past which the Java client drops a message (reported limit: $maxReconsumeTimes)",
+    async ({ maxReconsumeTimes, shown }) => {
+      await gantry.admin.createGroup({ ...group(), maxAttempts: 100 });
+      await send("slow");
+      const consumer = await start({ maxReconsumeTimes });
+      for (let retries = 0; retries <= shown + 1; retries++) {
+        const { records } = await consumer.pop({ invisibleTime: 1000 });
+        expect(records).toMatchObject([{ reconsumeTimes: Math.min(retries, shown) }]);
+        await server.advanceClock(1000);
+      }
+    },
+  );
+
   it("gets what a group's cap allows, without waiting for the rest of its batch", async () => {
     await gantry.admin.createGroup({ ...group(), order: "none", maxInFlight: 2 });
     const bodies = Array.from({ length: 100 }, (_, n) => `${n}`);
@@ -611,6 +633,25 @@ describe("pop", () => {
     await server.advanceClock(60_000);
     expect(bodiesOf((await consumer.pop()).records)).toEqual(["left"]);
     expect((await consumer.settlePopped(200_051, kept!)).code).toBe(0);
+  });
+});
+
+describe("a redriven message that is larger than its group's share of memory", () => {
+  it.each(["pop", "push"])("reaches a %s consumer", async (kind) => {
+    const others = Array.from({ length: 8 }, (_, n) => gantry.consume({ topic: "idle", group: `g${n}` }, () => {}));
+    onTestFinished(async () => void (await Promise.all(others.map((one) => one.close()))));
+    await Promise.all(others.map(({ ready }) => ready));
+    await gantry.admin.createGroup({ ...group(), order: "none", maxAttempts: 1 });
+    await send({ body: Buffer.alloc(4_000_000) }, { body: Buffer.alloc(4_000_000) });
+    const consumer = await start();
+    for (const offset of [0, 1]) {
+      if (kind === "pop") await consumer.settlePopped(200_053, (await consumer.pop()).records[0]!);
+      else await consumer.sendBack((await consumer.pull(offset, { waitMs: 5000 })).records[0]!);
+    }
+    await eventually(backlog).toMatchObject({ dead: 2 });
+    await gantry.admin.redriveDeadLetters(selection());
+    const next = async () => (kind === "pop" ? (await consumer.pop()).records : consumer.retries());
+    expect([...(await next()), ...(await next())].map(({ body }) => body.length)).toEqual([4_000_000, 4_000_000]);
   });
 });
 

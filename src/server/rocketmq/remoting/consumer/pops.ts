@@ -16,7 +16,7 @@ import type { ConsumerContext } from "./context.js";
 import { clamped, textIn, whole } from "./input.js";
 import type { Popped } from "./popped-messages.js";
 import { BATCH_MESSAGES_MAX } from "./pulls.js";
-import { failLease } from "./retry-limit.js";
+import { DEFAULT_RETRIES, failLease } from "./retry-limit.js";
 import type { Subscription } from "./subscription.js";
 
 const ANY_QUEUE = -1;
@@ -121,12 +121,15 @@ export class Pops {
     }
     const writer = new RecordWriter(peer.storeHost);
     const endsAtMs = clock.monotonicMs() + invisibleTime;
+    // The Java client acknowledges a message with more retries than its limit, and never shows it to the listener. Such
+    // an attempt follows an invisible time that ran out, or comes from a group that allows more than the default.
+    const retriesMax = group.retriesMax ?? DEFAULT_RETRIES;
     for (const message of messages) {
       const { queue, offset, lease, attempt } = message;
       subscription.popped.add(queue, Number(offset), { lease, attempt, endsAtMs });
       // If the client has not reported its limit, any attempt may be its last.
       const bornAtMsMin = attempt > (group.retriesMax ?? 0) ? youngSinceMs : undefined;
-      writer.add(message, { topic: subscription.clientTopic, bornAtMsMin });
+      writer.add(message, { topic: subscription.clientTopic, bornAtMsMin, retriesMax });
     }
     return { fields, body: writer.finish() };
   }

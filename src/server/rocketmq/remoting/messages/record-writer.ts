@@ -41,6 +41,8 @@ export interface Delivery {
   readonly queueOffset?: number | undefined;
   /** A message that was born earlier is shown with this time. */
   readonly bornAtMsMin?: number | undefined;
+  /** A message that has had more retries is shown with this many. */
+  readonly retriesMax?: number | undefined;
   /** From `formatProperties`. They win over stored ones of the same name. */
   readonly properties?: string | undefined;
   /** Adds the property `PROPERTY.original`. */
@@ -219,7 +221,7 @@ export class RecordWriter {
     out.literal(bornHost);
     out.int64(storedAtMs);
     out.literal(this.storeHost);
-    out.int32(Math.max(0, stored.attempt - 1));
+    out.int32(Math.min(Math.max(0, stored.attempt - 1), delivery.retriesMax ?? Infinity));
     out.int64(0);
     out.int32(body.length || PACKED_EMPTY_BODY.length);
     if (body.length === 0) out.literal(PACKED_EMPTY_BODY);
