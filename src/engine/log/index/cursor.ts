@@ -25,13 +25,25 @@ export interface EntrySource {
   seek(key: Uint32Array): Cursor | Promise<Cursor>;
 }
 
+/** The first bits of the current entry, which decide most comparisons. */
+function prefixOf({ words, at }: Cursor): number {
+  return words[at]! >>> 2;
+}
+
+function isBefore(a: Cursor, b: Cursor): boolean {
+  return precedes(a.words, a.at, b.words, b.at);
+}
+
 /** Walks several cursors as one sorted sequence. */
 export class MergedCursors {
   /** A binary heap. */
   private readonly heap: Cursor[];
+  /** The `prefixOf` each cursor in the heap. */
+  private readonly prefixes: number[];
 
   constructor(cursors: readonly Cursor[]) {
     this.heap = cursors.filter((cursor: Cursor): boolean => cursor.at < cursor.end);
+    this.prefixes = this.heap.map(prefixOf);
     for (let index = (this.heap.length >> 1) - 1; index >= 0; index--) this.sink(index);
   }
 
@@ -61,21 +73,21 @@ export class MergedCursors {
   }
 
   private sink(index: number): void {
-    const { heap } = this;
+    const { heap, prefixes } = this;
     const cursor = heap[index]!;
+    const prefix = prefixOf(cursor);
     for (let child = 2 * index + 1; child < heap.length; child = 2 * index + 1) {
-      let least = heap[child]!;
       if (child + 1 < heap.length) {
-        const other = heap[child + 1]!;
-        if (precedes(other.words, other.at, least.words, least.at)) {
-          least = other;
-          child++;
-        }
+        const difference = prefixes[child + 1]! - prefixes[child]!;
+        // Terms are hashes, so a branch on which is less would be mispredicted half of the time.
+        child += difference === 0 ? Number(isBefore(heap[child + 1]!, heap[child]!)) : difference >>> 31;
       }
-      if (!precedes(least.words, least.at, cursor.words, cursor.at)) break;
-      heap[index] = least;
+      if (prefixes[child]! > prefix || (prefixes[child] === prefix && !isBefore(heap[child]!, cursor))) break;
+      heap[index] = heap[child]!;
+      prefixes[index] = prefixes[child]!;
       index = child;
     }
     heap[index] = cursor;
+    prefixes[index] = prefix;
   }
 }

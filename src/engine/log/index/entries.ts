@@ -9,7 +9,8 @@ export const ENTRY_BYTES: number = ENTRY_WORDS * 4;
 /** The words of term and rank. */
 export const KEY_WORDS = 5;
 const ORDER_WORDS = 7;
-const BUCKET_BITS_MAX = 12;
+const KINDS = 16;
+const HASH_BITS = 28;
 
 export function putKey(words: Uint32Array, at: number, high: number, low: number, major: number, minor: number): void {
   words[at] = high;
@@ -65,8 +66,16 @@ export function precedes(a: Uint32Array, atA: number, b: Uint32Array, atB: numbe
   return false;
 }
 
+/** Written out, because V8 does not unroll loops. */
 export function copyEntry(from: Uint32Array, atFrom: number, to: Uint32Array, atTo: number): void {
-  for (let word = 0; word < ENTRY_WORDS; word++) to[atTo + word] = from[atFrom + word]!;
+  to[atTo] = from[atFrom]!;
+  to[atTo + 1] = from[atFrom + 1]!;
+  to[atTo + 2] = from[atFrom + 2]!;
+  to[atTo + 3] = from[atFrom + 3]!;
+  to[atTo + 4] = from[atFrom + 4]!;
+  to[atTo + 5] = from[atFrom + 5]!;
+  to[atTo + 6] = from[atFrom + 6]!;
+  to[atTo + 7] = from[atFrom + 7]!;
 }
 
 /** In the sorted words `[start, end)`: where the first entry at or after `key` is. */
@@ -80,19 +89,41 @@ export function lowerBound(words: Uint32Array, start: number, end: number, key: 
   return low * ENTRY_WORDS;
 }
 
+/** A term's top four bits. The rest is a hash. */
+export function kindOf(high: number): number {
+  return high >>> HASH_BITS;
+}
+
+/** Each kind has as many buckets as entries, and its hashes spread them evenly. So little is left to compare. */
+function bucketOf(high: number, kindStarts: Int32Array): number {
+  const start = kindStarts[kindOf(high)]!;
+  const share = (high & (2 ** HASH_BITS - 1)) / 2 ** HASH_BITS;
+  return start + (((kindStarts[kindOf(high) + 1]! - start) * share) | 0);
+}
+
+/** Turns each count into the sum of the counts up to it. */
+function accumulate(counts: Int32Array): void {
+  for (let index = 1; index < counts.length; index++) counts[index]! += counts[index - 1]!;
+}
+
 /** A sorted copy of the entries that start at the words in `order`, which is used up. */
 export function sortEntries(words: Uint32Array, order: Int32Array): Uint32Array {
-  // Terms are mostly hashes, so putting the entries in buckets by their first bits leaves little to compare.
-  const shift = Math.max(32 - BUCKET_BITS_MAX, Math.min(31, Math.clz32(order.length)));
-  const bucketEnds = new Int32Array(2 ** (32 - shift) + 1);
-  for (const at of order) bucketEnds[(words[at]! >>> shift) + 1]!++;
-  for (let bucket = 1; bucket < bucketEnds.length; bucket++) bucketEnds[bucket]! += bucketEnds[bucket - 1]!;
-  const bucketed = new Int32Array(order.length);
-  for (const at of order) bucketed[bucketEnds[words[at]! >>> shift]!++] = at;
+  const count = order.length;
+  const kindStarts = new Int32Array(KINDS + 1);
+  for (let index = 0; index < count; index++) kindStarts[kindOf(words[order[index]!]!) + 1]!++;
+  accumulate(kindStarts);
+  const bucketEnds = new Int32Array(count + 1);
+  for (let index = 0; index < count; index++) bucketEnds[bucketOf(words[order[index]!]!, kindStarts) + 1]!++;
+  accumulate(bucketEnds);
+  const bucketed = new Int32Array(count);
+  for (let index = 0; index < count; index++) {
+    const at = order[index]!;
+    bucketed[bucketEnds[bucketOf(words[at]!, kindStarts)]!++] = at;
+  }
 
-  const sorted = new Uint32Array(order.length * ENTRY_WORDS);
-  let start = 0;
-  for (const end of bucketEnds) {
+  const sorted = new Uint32Array(count * ENTRY_WORDS);
+  for (let start = 0; start < count;) {
+    const end = bucketEnds[bucketOf(words[bucketed[start]!]!, kindStarts)]!;
     const bucket = mergeSort(words, bucketed, order, start, end);
     for (; start < end; start++) copyEntry(words, bucket[start]!, sorted, start * ENTRY_WORDS);
   }

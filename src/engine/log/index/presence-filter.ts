@@ -5,7 +5,7 @@
  */
 import type { Term } from "../log-store.js";
 import type { Cursor } from "./cursor.js";
-import { ENTRY_WORDS, majorAt } from "./entries.js";
+import { ENTRY_WORDS, kindOf, majorAt } from "./entries.js";
 import { rehash } from "./term-filter.js";
 
 /** For all the filters of a process. A filter that is short of room only lets more absent terms through. */
@@ -28,10 +28,6 @@ export type EntryVisitor = (high: number, low: number, major: number) => void;
 
 /** Visits at least every entry of the kind that the Index has, unless `PresenceFilter.add` gets it after this call. */
 export type VisitKind = (kind: number, visit: EntryVisitor) => Promise<void>;
-
-function kindOf(high: number): number {
-  return high >>> 28;
-}
 
 /** Visits the cursor's entries of one kind. */
 export async function visitEntries(cursor: Cursor, kind: number, visit: EntryVisitor): Promise<void> {
