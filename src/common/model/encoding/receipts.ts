@@ -18,16 +18,15 @@ const RECEIPT_BYTES_MAX = 24;
 
 type Cursor = { -readonly [Field in keyof Receipt]: Receipt[Field] };
 
-/** The last receipt of each queue. Neighbours are mostly of one queue, and then need no look-up. */
-class LastReceipts<Last extends Receipt> {
-  latest: Last | undefined;
-  private readonly byQueue: Map<number, Last> = new Map();
+/** Where the last receipt of each queue is among a batch's outcomes. Queues may share a slot, so each find is checked. */
+const lastIndexes: Int32Array = new Int32Array(1024);
 
-  of(queue: number): Last | undefined {
-    const { latest } = this;
-    if (!latest || latest.queue === queue) return latest;
-    return this.byQueue.set(latest.queue, latest).get(queue);
-  }
+/** Undefined if there is none, or if it is not known, which only makes the receipt longer. */
+function lastOfQueue(outcomes: readonly SendOutcome[], index: number, queue: number): Receipt | undefined {
+  const slot = queue & (lastIndexes.length - 1);
+  const last = lastIndexes[slot]! < index ? outcomes[lastIndexes[slot]!] : undefined;
+  lastIndexes[slot] = index;
+  return last instanceof GantryError || last?.queue !== queue ? undefined : last;
 }
 
 function follows(receipt: Receipt, last: Receipt | undefined): boolean {
@@ -42,21 +41,21 @@ function follows(receipt: Receipt, last: Receipt | undefined): boolean {
 
 export function encodeReceipts(outcomes: readonly SendOutcome[]): Buffer {
   const target = Buffer.allocUnsafe(outcomes.length * RECEIPT_BYTES_MAX);
-  const lasts = new LastReceipts<Receipt>();
   let at = 0;
-  for (const outcome of outcomes) {
+  for (let index = 0; index < outcomes.length; index++) {
+    const outcome = outcomes[index]!;
     if (outcome instanceof GantryError) {
       target[at++] = REFUSED;
       continue;
     }
-    if (follows(outcome, lasts.of(outcome.queue))) at = writeVarint(target, at, outcome.queue * 4 + FOLLOWS);
+    if (follows(outcome, lastOfQueue(outcomes, index, outcome.queue)))
+      at = writeVarint(target, at, outcome.queue * 4 + FOLLOWS);
     else {
       at = writeVarint(target, at, outcome.queue * 4 + (outcome.duplicate ? DUPLICATE : EXPLICIT));
       at = writeVarint(target, at, outcome.epoch);
       at = writeVarint(target, at, outcome.serial);
       at = writeVarint(target, at, outcome.offset + 1);
     }
-    lasts.latest = outcome;
   }
   return target.subarray(0, at);
 }
@@ -68,7 +67,8 @@ export function mapReceipts<Result>(
   copy: (receipt: Receipt) => Result,
 ): (Result | undefined)[] {
   const results: (Result | undefined)[] = [];
-  const lasts = new LastReceipts<Cursor>();
+  const cursors = new Map<number, Cursor>();
+  let cursor: Cursor | undefined;
   for (const reader = new WireReader(asBuffer(bytes)); reader.at < reader.end;) {
     const head = reader.varint();
     const form = head % 4;
@@ -77,8 +77,9 @@ export function mapReceipts<Result>(
       continue;
     }
     const queue = (head - form) / 4;
-    const last = lasts.of(queue);
-    const cursor = (lasts.latest = last ?? { shard, epoch: 0, serial: 0, queue, offset: 0, duplicate: false });
+    // Neighbours are mostly of one queue, and then need no look-up.
+    if (cursor && cursor.queue !== queue) cursor = cursors.set(cursor.queue, cursor).get(queue);
+    cursor ??= { shard, epoch: 0, serial: 0, queue, offset: 0, duplicate: false };
     if (form === FOLLOWS) {
       cursor.serial++;
       cursor.offset++;

@@ -195,6 +195,18 @@ test("stored receipts and ids come back as they were", () => {
   fc.assert(property, SEEDED);
 });
 
+test.each([
+  { queues: [0, 1, 2], bytesMax: 320 },
+  { queues: [5, 1029, 2053], bytesMax: 2400 },
+])("stored receipts of queues $queues in turns come back as they were", ({ queues, bytesMax }) => {
+  const all = Array.from({ length: 300 }, (_, index) => {
+    const [turn, offset] = [index % 3, Math.floor(index / 3)];
+    return { shard: SHARD, epoch: 1, serial: 100 * turn + offset, queue: queues[turn]!, offset, duplicate: false };
+  });
+  expect(decodeReceipts(encodeReceipts(all), SHARD)).toEqual(all);
+  expect(encodeReceipts(all).length).toBeLessThanOrEqual(bytesMax);
+});
+
 test("a run gives its messages back, and they are handed out as protobuf-es would have built them", () => {
   const header = fc.record({
     topicId: fc.stringMatching(/^[0-9a-f]{16}$/),
