@@ -1,5 +1,5 @@
 import { expect, onTestFinished, test, vi } from "vitest";
-import { Order } from "../../../../gen/gantry/v1/group_pb.js";
+import { OnDeadLetter, Order } from "../../../../gen/gantry/v1/group_pb.js";
 import { Outcome } from "../../../../gen/gantry/v1/transaction_pb.js";
 import { QueueProgress } from "../../../../src/engine/state/groups/queue-progress.js";
 import { bodyOf, type RecordingMember, select, type ShardHarness } from "../../../support/shard-harness.js";
@@ -106,6 +106,23 @@ test("a dead letter that blocks its key keeps its priority when it is retried", 
   failing.leave();
   await harness.shard.retry(ref, select());
   expect((await harness.drain(await harness.pull(ref))).map(bodyOf)).toEqual(["urgent", "usual"]);
+});
+
+test.each([
+  { order: Order.QUEUE, onDeadLetter: OnDeadLetter.BLOCK },
+  { order: Order.QUEUE, onDeadLetter: OnDeadLetter.CONTINUE },
+  { order: Order.NONE, onDeadLetter: OnDeadLetter.BLOCK },
+])("a redriven urgent message goes out, and its queue goes on: %o", async (settings) => {
+  const { harness, ref, send } = await setUp(settings);
+  await send([{ body: "urgent", priority: 5 }]);
+  const member = await harness.pull(ref);
+  await member.nack(member.holding, { giveUp: true });
+  await harness.clock.idle();
+  await harness.shard.redriveDeadLetters(ref, select(), "");
+  await send(["usual"]);
+  await harness.clock.idle();
+  expect(member.holding.map(bodyOf)).toEqual(["urgent"]);
+  expect(await next(harness, member)).toEqual(["usual"]);
 });
 
 test("the earlier messages of its key go first, and overtake with it", async () => {

@@ -310,7 +310,9 @@ export class Backlog {
     const { failure, isParked = false, priority = 0 } = standing;
     invariant(!this.waiting.has(offset), "a message waits twice");
     const message = new Waiting(offset, sequence, failure, isParked, this.scope.now.monotonicMs);
-    message.priority = Math.max(priority, failure?.priority ?? 0, sequence?.boost?.priorityAt(offset) ?? 0);
+    // A stored failure may have its message's priority even if the group ignores priorities, and serves only level 0.
+    if (this.scope.hasPriorities)
+      message.priority = Math.max(priority, failure?.priority ?? 0, sequence?.boost?.priorityAt(offset) ?? 0);
     (this.waiting = own(this.waiting)).set(offset, message);
     this.agenda.waitingCount++;
     sequence?.addWaiting(message);
