@@ -3,6 +3,7 @@ import type { Browser, Page } from "playwright-core";
 import { afterAll, afterEach, beforeAll, expect, it, onTestFinished } from "vitest";
 import { type Server, startServer } from "../../src/server/server.js";
 import { type Client, connect } from "../../src/client/index.js";
+import { ClassicConsumer } from "../server/rocketmq/remoting/consumer.js";
 import { Clients, collect, writeClusterKey } from "../server/security/harness.js";
 import { makeTemporaryDirectory } from "../support/gantry-process.js";
 import { LocalCluster } from "../support/local-cluster.js";
@@ -181,6 +182,17 @@ describeWith(["chromium"], "the console", () => {
     await shows(`gantry group delete-member cache --topic t --member pod --server ${own.address}`);
     await confirm("Delete member");
     expect(await members()).toEqual([]);
+  });
+
+  it("says that a group's members commit offsets", async () => {
+    const own = await startServer({ http: "127.0.0.1:0", rocketmqRemoting: "127.0.0.1:0" });
+    const ownClient = connect(own.address);
+    onTestFinished(() => visit("").then(() => ownClient.close().then(() => own.close())));
+    await ownClient.admin.createTopic({ name: "t" });
+    await (await ClassicConsumer.start(own.rocketmqRemoting!, "t")).pull(0);
+    await visit("groups", own.url);
+    await page.getByRole("link", { name: "g", exact: true }).click();
+    await shows("These members are classic RocketMQ clients, which commit offsets.");
   });
 
   it("commits a transaction, and cancels a timer", async () => {

@@ -247,6 +247,7 @@ export function groupStatusFromProto(status: groups.GroupStatus): sdk.GroupDescr
       connected: member.connected,
       since: time(member.sinceMs),
       inFlight: Number(member.inFlight),
+      commitsOffsets: member.commitsOffsets,
     })),
     blockers: status.blockers.map(blockerFromProto),
     blockerCount: Number(status.blockerCount),

@@ -171,6 +171,8 @@ export interface Member {
   /** When it joined or, if it is away, left. */
   since: Date;
   inFlight: number;
+  /** It is a classic RocketMQ push or pull consumer. What it has fetched is in flight until a commit passes it. */
+  commitsOffsets: boolean;
 }
 
 /** A failed message that the rest of its sequence waits for. */

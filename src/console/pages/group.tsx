@@ -1,6 +1,7 @@
 import type { VNode } from "preact";
 import { Admin, type DescribeGroupResponse } from "../../../gen/gantry/v1/admin_pb.js";
 import { type Group, type GroupStatus, Mode, Order } from "../../../gen/gantry/v1/group_pb.js";
+import { BY_OFFSETS_NOTE } from "../../common/model/reports/offset-members.js";
 import { call } from "../data/api.js";
 import { age, count, UNKNOWN } from "../data/format.js";
 import { commandLine } from "../data/commands.js";
@@ -102,6 +103,9 @@ function Backlog({ group, status, query }: { group: Group; status: GroupStatus; 
         </Card>
       )}
       <Card title="Members">
+        {status.members.some(({ commitsOffsets }) => commitsOffsets) && (
+          <p class="padded">{BY_OFFSETS_NOTE.join(" ")}</p>
+        )}
         <Table
           rows={status.members}
           keyOf={({ id }) => id}

@@ -1,6 +1,7 @@
 // How groups are shown to people.
 import type { Blocker, Group, GroupDescription, QueueBacklog } from "../../../client/index.js";
 import { BACKLOG_COUNTS } from "../../../common/model/reports/backlog-rows.js";
+import { BY_OFFSETS_NOTE } from "../../../common/model/reports/offset-members.js";
 import { GROUP_SETTINGS, type Setting } from "../../../common/model/settings.js";
 import { formatCount } from "../../../common/util/count-text.js";
 import { type Cell, fields, table } from "../../output/output.js";
@@ -77,7 +78,7 @@ function emittedLines({ status: { emitted, outbox } }: GroupDescription): string
 
 function memberLines({ status: { members } }: GroupDescription): string[] {
   if (members.length === 0) return ["Members: none"];
-  return table(
+  const rows = table(
     ["MEMBER", "ID", "STATE", "FOR", "IN FLIGHT"],
     members.map(({ name, id, connected, since, inFlight }) => [
       name,
@@ -87,6 +88,7 @@ function memberLines({ status: { members } }: GroupDescription): string[] {
       inFlight,
     ]),
   );
+  return members.some(({ commitsOffsets }) => commitsOffsets) ? [...rows, "", ...BY_OFFSETS_NOTE] : rows;
 }
 
 export const BLOCKER_HEADINGS: readonly string[] = [

@@ -192,11 +192,12 @@ function membersOf({ subscription: { member, sinceMs }, dispatcher, fetched }: V
       : [create(MemberSchema, { id: member, name: member, sinceMs: BigInt(Math.floor(sinceMs)) })];
   const fetchedBy = new Map<string, number>();
   for (const { member: id, count } of fetched?.values() ?? []) fetchedBy.set(id, (fetchedBy.get(id) ?? 0) + count);
-  return dispatcher.members.map(({ options: { id, name }, joinedAtMs, leases }) =>
+  return dispatcher.members.map(({ options: { id, name, retriesOnly = false }, joinedAtMs, leases }) =>
     create(MemberSchema, {
       id: memberIdOf(id),
       name,
       connected: true,
+      commitsOffsets: retriesOnly,
       sinceMs: BigInt(Math.floor(joinedAtMs)),
       inFlight: BigInt(leases.size + (fetchedBy.get(memberIdOf(id)) ?? 0)),
     }),

@@ -4,7 +4,7 @@ import { afterAll, beforeAll, beforeEach, describe, expect, it, onTestFinished }
 import { type Client, connect, type OutgoingMessage } from "../../../../src/client/index.js";
 import { LIMITS } from "../../../../src/common/model/limits.js";
 import { type Server, startServer } from "../../../../src/server/server.js";
-import { makeTemporaryDirectory } from "../../../support/gantry-process.js";
+import { makeTemporaryDirectory, runGantry } from "../../../support/gantry-process.js";
 import { jsonOf } from "../../../support/remoting-client.js";
 import { Clients, writeClusterKey } from "../../security/harness.js";
 import { bodiesOf, ClassicConsumer, type ConsumerOptions, eventually } from "./consumer.js";
@@ -317,6 +317,19 @@ describe("a new group", () => {
 });
 
 describe("operators", () => {
+  it.each([
+    { kind: "push", commitsOffsets: true },
+    { kind: "pop", commitsOffsets: false },
+  ])("see whether a $kind consumer commits offsets", async ({ kind, commitsOffsets }) => {
+    await send("a");
+    const consumer = await start();
+    await (kind === "pop" ? consumer.pop() : consumer.pull(0));
+    await eventually(status).toMatchObject({ members: [{ commitsOffsets }] });
+    const { stdout } = await runGantry(["group", "describe", "g", "--topic", topic, "--server", server.address]);
+    expect(stdout).toContain("connected");
+    expect(stdout.includes("which commit offsets")).toBe(commitsOffsets);
+  });
+
   it("pause a group", async () => {
     await send("a");
     const consumer = await start();
