@@ -11,6 +11,7 @@ export const KEY_WORDS = 5;
 const ORDER_WORDS = 7;
 const KINDS = 16;
 const HASH_BITS = 28;
+const HASHES = 1 << HASH_BITS;
 
 export function putKey(words: Uint32Array, at: number, high: number, low: number, major: number, minor: number): void {
   words[at] = high;
@@ -97,7 +98,7 @@ export function kindOf(high: number): number {
 /** Each kind has as many buckets as entries, and its hashes spread them evenly. So little is left to compare. */
 function bucketOf(high: number, kindStarts: Int32Array): number {
   const start = kindStarts[kindOf(high)]!;
-  const share = (high & (2 ** HASH_BITS - 1)) / 2 ** HASH_BITS;
+  const share = (high & (HASHES - 1)) / HASHES;
   return start + (((kindStarts[kindOf(high) + 1]! - start) * share) | 0);
 }
 
