@@ -150,10 +150,10 @@ export const ADVERTISED_ADDRESS: OptionType<string> = {
     if (!isWildcard(parseAddress(address).host)) return address;
     throw badValue(text, "cannot be dialled from another machine", "Give this machine's own name or IP address.");
   },
-  rule: check.rule(
-    "HOST:PORT, with a port above 0",
-    (value) => typeof value === "string" && parseAddress(value).port > 0,
-  ),
+  rule: check.rule("HOST:PORT, with a host that others can dial and a port above 0", (value) => {
+    const address = typeof value === "string" && parseAddress(value);
+    return address && address.port > 0 && !isWildcard(address.host);
+  }),
 };
 
 /** Takes a URL too, as etcd's own tools print them. */

@@ -4,6 +4,7 @@ import { join, resolve } from "node:path";
 import { afterAll, expect, it } from "vitest";
 import { SETTINGS, flagOf, settingsTakenBy, variableOf } from "../../../src/server/config/config-settings.js";
 import { loadConfig, loadDataDirectory } from "../../../src/server/config/config.js";
+import { checkServerOptions } from "../../../src/server/config/server-options.js";
 import { PROJECT_ROOT, makeTemporaryDirectory } from "../../support/gantry-process.js";
 
 const folder = await makeTemporaryDirectory();
@@ -83,6 +84,11 @@ it.each([
   [Buffer.from("data: a", "utf16le"), /UTF-8/],
 ])("refuses %j", async (content, message) => {
   await expect(load(content)).rejects.toThrow(message);
+});
+
+it.each(["0.0.0.0:7440", "[::]:7440", "host:0"])("refuses to advertise %s from a program too", (address) => {
+  for (const option of ["advertise", "rocketmqRemotingAdvertise"])
+    expect(() => checkServerOptions({ [option]: address })).toThrow(/others can dial/);
 });
 
 it("refuses a blank path to etcd's authority, which would turn TLS off", async () => {
