@@ -88,14 +88,19 @@ async function fill(work: string, base: string | undefined, source: BackupReader
       throw caught;
     });
   }
-  /** Little is left to copy, so the shards can be brought to one cut. Undefined if the cut was not consistent. */
+  /** Little is left to copy, so the shards can be brought to one cut. Undefined if that must be tried again. */
   const finish = async (isLastTry: boolean): Promise<Contents | undefined> => {
-    // The metadata comes first, because newer metadata may name a topic that the shards lack.
-    const ids = [...(await remote.retrying(() => source.refresh())).shards.keys()].sort((a, b) => a - b);
-    catalog = source.catalog;
+    catalog = await remote.retrying(() => source.refresh());
+    const ids = [...catalog.shards.keys()].sort((a, b) => a - b);
     const cut = await source.cut(ids);
     let { isConsistent } = cut;
     for (const [at, id] of ids.entries()) isConsistent = (await copy(id, cut.ends[at])) && isConsistent;
+    // A restored name server would never learn of a topic, queue or group that only the shards have. Shards do catch up
+    // with newer metadata, so that is kept if the changes never pause, unless it names a shard that was not copied.
+    const later = await remote.retrying(() => source.refresh());
+    if (later.revision !== catalog.revision && !isLastTry) return undefined;
+    if ([...later.shards.keys()].every((id) => ids.includes(id))) catalog = later;
+    else isConsistent = false;
     const isFinal = (): boolean => isConsistent || ids.length === 1 || isLastTry;
     const contents: Contents = { shards: [], findings: [] };
     for (const id of ids) {

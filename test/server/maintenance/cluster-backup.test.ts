@@ -2,11 +2,13 @@ import { randomBytes } from "node:crypto";
 import { open, readdir, rm } from "node:fs/promises";
 import { join } from "node:path";
 import { setTimeout as sleep } from "node:timers/promises";
-import { afterAll, afterEach, beforeAll, expect, it } from "vitest";
+import { afterAll, afterEach, beforeAll, expect, it, vi } from "vitest";
 import { type Client, connect } from "../../../src/client/index.js";
 import { systemClock } from "../../../src/common/util/clock.js";
 import { nodeDisk } from "../../../src/engine/log/disk/node-disk.js";
 import { backUpCluster } from "../../../src/server/maintenance/backup-cluster.js";
+import { readCatalog } from "../../../src/server/maintenance/backup-folder.js";
+import { BackupReader } from "../../../src/server/maintenance/backup-reader.js";
 import { RemoteCluster } from "../../../src/server/maintenance/remote-cluster.js";
 import { startBroker, startNameServer, startNode } from "../../../src/server/node/start-node.js";
 import { backlog, SETTLED } from "../../client/harness.js";
@@ -202,3 +204,29 @@ it("cuts no atomic step in two, however far apart the shards answer", async () =
   const outputs = (await collect(restored.read({ topic: "out" }))).map((message) => message.text());
   expect([outputs.length, new Set(outputs).size]).toEqual([3 * inputs.length, 3 * inputs.length]);
 }, 120_000);
+
+it.each([
+  { how: "once", changes: 1 },
+  { how: "at every try", changes: Infinity },
+])(
+  "has the metadata for all that its shards hold, if queues are added $how meanwhile",
+  async ({ changes }) => {
+    const server = keep(await startNode({ ...base, data: join(root, `growing-${changes}`), shards: 2 }));
+    const { admin } = keep(connect(server.address));
+    let queues = 1;
+    await admin.createTopic({ name: "orders", queues });
+    const { cut } = BackupReader.prototype;
+    const spy = vi.spyOn(BackupReader.prototype, "cut").mockImplementation(async function (this: BackupReader, ids) {
+      if (queues <= changes) await admin.updateTopic({ name: "orders", queues: ++queues });
+      return cut.call(this, ids);
+    });
+    const remote = new RemoteCluster({ addresses: [server.address], timeoutMs: 60_000 });
+    const { data, findings } = await backUpCluster(remote, join(root, `grown-${changes}`)).finally(() => {
+      spy.mockRestore();
+      remote.close();
+    });
+    expect(findings).toEqual([]);
+    expect((await readCatalog(data))!.topics.get("orders")!.queueShards).toHaveLength(queues);
+  },
+  120_000,
+);
