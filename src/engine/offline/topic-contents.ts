@@ -1,5 +1,6 @@
 /** Reads one topic out of a closed shard: its messages, and where each stands in each group. No time passes for it. */
 import { create } from "@bufbuild/protobuf";
+import type { TopicDefinition } from "../../../gen/gantry/store/v1/definitions_pb.js";
 import type { DeadLetterStored, OutboxBatch } from "../../../gen/gantry/store/v1/records_pb.js";
 import type { FoundMessage } from "../../../gen/gantry/v1/admin_pb.js";
 import type { ReceivedMessage } from "../../../gen/gantry/v1/message_pb.js";
@@ -8,6 +9,7 @@ import type { IncomingMessage } from "../../common/model/encoding/message-scan.j
 import { unpackTopicBatch } from "../../common/model/encoding/topic-batches.js";
 import { GantryError, quote } from "../../common/model/errors.js";
 import { DEFAULTS, LIMITS } from "../../common/model/limits.js";
+import type { TopicBatch } from "../../common/model/shard-api.js";
 import { systemClock as clock } from "../../common/util/clock.js";
 import { silentLogger as logger } from "../../common/util/logger.js";
 import type { LogStore } from "../log/log-store.js";
@@ -66,6 +68,11 @@ export class ShardContents {
     return this.log.endPosition;
   }
 
+  /** The topic as this shard will have it once it has logged `definition`. Undefined if it has dropped the topic. */
+  define(definition: TopicDefinition): TopicState | undefined {
+    return this.state.droppedIds.has(definition.id) ? undefined : this.state.topics.define(definition);
+  }
+
   /** Leaves out unnamed broadcast members, which cannot come back. */
   subscriptions(topic: TopicState): Subscription[] {
     return this.state.groups.subscriptionsOf(topic.id).filter(({ isUnnamed }) => !isUnnamed);
@@ -95,10 +102,10 @@ export class ShardContents {
     return this.state.outbox.all().filter((batch) => batch.topicId === topicId);
   }
 
-  async messagesIn({ id }: OutboxBatch): Promise<readonly IncomingMessage[]> {
+  async unpack({ id }: OutboxBatch): Promise<TopicBatch> {
     const packed = outboxBatchIn(await this.reader.byId(id!));
     if (!packed) throw this.damaged("its outbox lacks messages for the topic");
-    return unpackTopicBatch(packed).messages;
+    return unpackTopicBatch(packed);
   }
 
   /** A batch stays in its sender's outbox for a moment after this shard has stored it. */

@@ -54,7 +54,7 @@ export class WaitingMessages {
 
   private async add(sender: ShardContents, batch: OutboxBatch): Promise<void> {
     const { topic } = this;
-    const messages = await sender.messagesIn(batch);
+    const { messages } = await sender.unpack(batch);
     for (const message of messages) assignQueue(message, topic.definition.keyQueues);
     const keys = await this.receiver.keysOf(topic, batch, messages);
     const nextQueue = spreader({ messages }, { topic, start: 0, end: messages.length });
@@ -82,7 +82,7 @@ export class WaitingMessages {
   /** A message gets the time of its step, and an id that is the same at every reading. */
   private async *read(place: Place): AsyncGenerator<FoundMessage[]> {
     for (const { sender, batch, indexes } of this.byPlace.get(place) ?? []) {
-      const messages = await sender.messagesIn(batch);
+      const { messages } = await sender.unpack(batch);
       yield indexes.map((index) => {
         const sent = messages[index]!;
         const message = fromBinary(ReceivedMessageSchema, sent.bytes.subarray(sent.start, sent.end));

@@ -66,40 +66,67 @@ function newest<Definition extends { id: string; version: number }>(all: readonl
   return [...new Map(all.toSorted((a, b) => a.version - b.version).map((one) => [one.id, one])).values()];
 }
 
+/** The metadata, each shard and each batch in an outbox may have another version of the topic. */
+async function newestDefinition(
+  name: string,
+  listed: TopicDefinition | undefined,
+  shards: readonly ShardContents[],
+): Promise<TopicDefinition | undefined> {
+  const logged = shards
+    .flatMap(({ state }) => [...state.topics.byId.values()].map(({ definition }) => definition))
+    .filter(({ id, settings }) => (listed ? id === listed.id : settings!.name === name));
+  const [found, another] = newest(listed ? [listed, ...logged] : logged);
+  if (!found || another) return undefined;
+  let definition = found;
+  for (const shard of shards) {
+    for (const batch of shard.outboxFor(found.id)) {
+      const { topic } = await shard.unpack(batch);
+      if (topic.version > definition.version) definition = topic;
+    }
+  }
+  return definition;
+}
+
+/** `open` adds a shard of the backup to `shards`. */
 async function findTopic(
   backup: string,
   name: string,
-  id: string | undefined,
-  shards: ShardContents[],
+  open: (id: number) => Promise<ShardContents>,
+  shards: Map<number, ShardContents>,
 ): Promise<BackedUpTopic> {
-  const found = shards.flatMap((shard) =>
-    [...shard.state.topics.byId.values()]
-      .filter((topic) => (id === undefined ? topic.name === name : topic.id === id))
-      .map((topic) => ({ shard, topic })),
-  );
-  const [definition, another] = newest(found.map(({ topic }) => topic.definition));
-  if (!definition || another) {
+  const listed = (await readCatalog(backup))?.topics.get(name);
+  const ids = await listShardIds(disk, backup);
+  for (const id of ids) {
+    const shard = await open(id);
+    if (!listed || listed.queueShards.includes(id)) continue;
+    if (shard.state.topics.byId.has(listed.id) || shard.outboxFor(listed.id).length > 0) continue;
+    shards.delete(id);
+    await shard.close();
+  }
+  const definition = await newestDefinition(name, listed, [...shards.values()]);
+  if (!definition) {
     throw new GantryError("TOPIC_NOT_FOUND", `The backup ${quotePath(backup)} has no topic ${quote(name)}.`, {
       hint: "Check the name, or give --from a backup from before the topic was deleted.",
     });
   }
-  const missing = definition.queueShards.find((one) => !found.some(({ shard }) => shard.state.shard === one));
-  if (missing !== undefined) {
-    throw new GantryError(
-      "DIRECTORY_UNUSABLE",
-      `The backup ${quotePath(backup)} lacks the queues of topic ${quote(name)} on shard ${missing}.`,
-      {
-        hint: "Use a backup of the whole cluster, or an earlier one.",
-      },
-    );
-  }
   const parts: TopicPart[] = [];
-  for (const { shard, topic } of found)
-    parts.push({ shard, topic, waiting: await WaitingMessages.find(shards, shard, topic) });
+  for (const id of new Set(definition.queueShards.toSorted((a, b) => a - b))) {
+    const shard = shards.get(id) ?? (ids.includes(id) ? await open(id) : undefined);
+    // A broker's directory has no metadata, and a replica there that lacks the topic may be far behind its leader.
+    const topic = listed || shard?.state.topics.byId.has(definition.id) ? shard?.define(definition) : undefined;
+    if (!shard || !topic) {
+      throw new GantryError(
+        "DIRECTORY_UNUSABLE",
+        `The backup ${quotePath(backup)} lacks the queues of topic ${quote(name)} on shard ${id}.`,
+        { hint: "Use a backup of the whole cluster, or an earlier one." },
+      );
+    }
+    parts.push({ shard, topic, waiting: await WaitingMessages.find([...shards.values()], shard, topic) });
+  }
   const groups = parts.flatMap(({ shard, topic }) =>
     shard.state.groups.ofTopic(topic.id).map((group) => group.definition),
   );
-  const ends = shards.map((shard) => `${shard.state.epoch}:${shard.endPosition}`);
+  const ends = [...shards.values()].map((shard) => `${shard.state.epoch}:${shard.endPosition}`);
   const fingerprint = createHash("sha256")
     .update([definition.id, ...ends].join())
     .digest("hex")
@@ -112,22 +139,23 @@ export async function withBackedUpTopic<Result>(
   name: string,
   use: (topic: BackedUpTopic) => Promise<Result>,
 ): Promise<Result> {
-  const listed = (await readCatalog(backup))?.topics.get(name);
   const explain = (caught: unknown): never => {
     throw explainWriteError(caught, tmpdir(), "set TMPDIR to a folder on another disk");
   };
   const scratch = await fs.mkdtemp(join(tmpdir(), "gantry-restore-")).catch(explain);
-  const shards: ShardContents[] = [];
+  const shards = new Map<number, ShardContents>();
+  const open = async (id: number): Promise<ShardContents> => {
+    const clone = shardIn(scratch, id);
+    await fs.rm(clone.path, { recursive: true, force: true });
+    await cloneShard(shardIn(backup, id), clone, fs.symlink).catch(explain);
+    const shard = await ShardContents.open(clone).catch(explain);
+    shards.set(id, shard);
+    return shard;
+  };
   try {
-    for (const id of await listShardIds(disk, backup)) {
-      await cloneShard(shardIn(backup, id), shardIn(scratch, id), fs.symlink).catch(explain);
-      const shard = await ShardContents.open(shardIn(scratch, id)).catch(explain);
-      if (!listed || listed.queueShards.includes(id) || shard.outboxFor(listed.id).length > 0) shards.push(shard);
-      else await shard.close();
-    }
-    return await use(await findTopic(backup, name, listed?.id, shards));
+    return await use(await findTopic(backup, name, open, shards));
   } finally {
-    await Promise.allSettled(shards.map((shard) => shard.close()));
+    await Promise.allSettled([...shards.values()].map((shard) => shard.close()));
     await fs.rm(scratch, { recursive: true, force: true });
   }
 }

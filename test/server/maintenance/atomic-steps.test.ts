@@ -2,6 +2,8 @@
 import { expect, it, onTestFinished, vi } from "vitest";
 import { type Client, connect, type OutgoingMessage } from "../../../src/client/index.js";
 import { ShardBackup } from "../../../src/engine/offline/backup-shard.js";
+import { Definitions } from "../../../src/engine/shard/definitions.js";
+import { Emitter } from "../../../src/engine/shard/outbox/emitter.js";
 import { OutboxHold } from "../../../src/engine/shard/outbox/outbox-hold.js";
 import { OutboxRelay } from "../../../src/engine/shard/outbox/outbox-relay.js";
 import { backUpData } from "../../../src/server/maintenance/backup-data.js";
@@ -122,3 +124,48 @@ it.each([
   const [timer] = await all(admin.findMessages({ topic: "copy", lookupKey: "order-17", delayed: true }));
   expect(timer!.dueAt!.getTime() - HOUR_MS).toSatisfy((ms: number) => ms >= beforeMs && ms <= Date.now());
 });
+
+it.each(["before", "during"])(
+  "restores what waited for queues that were added %s the backup, and that their shards had not logged",
+  { timeout: 120_000 },
+  async (when) => {
+    const { data, client, address } = await serve();
+    const { admin } = client;
+    for (const name of ["in", "out"]) await admin.createTopic({ name, queues: 1 });
+    await admin.createGroup(group);
+    const queues = range(6);
+    const { topic: define } = Definitions.prototype;
+    vi.spyOn(Definitions.prototype, "topic").mockImplementation(function (this: Definitions, definition) {
+      return definition.version > 1 && definition.settings!.name === "out"
+        ? (undefined as never)
+        : define.call(this, definition);
+    });
+    // Every message goes into the outbox, and stays there.
+    vi.spyOn(Emitter.prototype as unknown as { mayStoreNow(): boolean }, "mayStoreNow").mockReturnValue(false);
+    vi.spyOn(OutboxHold.prototype, "over").mockReturnValue(new Promise(() => {}));
+    const growAndEmit = async () => {
+      await admin.updateTopic({ name: "out", queues: queues.length });
+      await client.producer().send("in", {});
+      client.consume({ topic: "in", group: "stage", ...quiet }, (message) => {
+        for (const queue of queues) message.emit("out", { body: `${queue}`, queue });
+      });
+      await expect.poll(() => inOutbox(client), PATIENT).toBe(queues.length);
+    };
+    const { hold } = ShardBackup.prototype;
+    if (when === "before") await growAndEmit();
+    else {
+      vi.spyOn(ShardBackup.prototype, "hold").mockImplementationOnce(async function (this: ShardBackup) {
+        await growAndEmit();
+        return hold.call(this);
+      });
+    }
+    const backup = await backUpData(data, folder());
+
+    const remote = new RemoteCluster({ addresses: [address], timeoutMs: 60_000 });
+    await restoreTopic(remote, backup, "out", "copy").finally(() => remote.close());
+    const { messages } = await readAll(client, "copy");
+    expect(messages.map((message) => [message.queue, Number(message.text())]).sort()).toEqual(
+      queues.map((queue) => [queue, queue]),
+    );
+  },
+);
