@@ -45,7 +45,9 @@ export async function startBothRoles<Host extends ReplicaHost>(
 ): Promise<Required<Roles<Host>> & { registry: Registry }> {
   const { data, disk, clock, logger, address, advertised, zone = "", replicas, isStopping } = options;
   const firstName = (nameServer: NameServer): string => nameServer.shards()[0]?.replicas[0] ?? FIRST_BROKER;
-  const { metadata, nameServer, identity } = await openMetadata(options, firstName, () => registry.reports());
+  // With several cores, the first worker takes calls while the others still start, and so before there is a registry.
+  let reporter: Pick<Registry, "reports"> | undefined = undefined;
+  const { metadata, nameServer, identity } = await openMetadata(options, firstName, () => reporter?.reports() ?? []);
   const { clusterId, broker: name, directoryId } = identity;
   if (name === "")
     throw wrongDirectory(data, "a name server", "Start it with gantry nameserver, or choose another with --data.");
@@ -58,6 +60,7 @@ export async function startBothRoles<Host extends ReplicaHost>(
   await raiseFormat(metadata, markDirectory);
 
   const broker = newHost(options, identity, nameServer, metadata);
+  reporter = broker;
   const held = await broker.openLoneShards();
   const missing = held.topics
     .flatMap((topic: TopicDefinition): number[] => [...new Set(topic.queueShards)])
@@ -66,7 +69,7 @@ export async function startBothRoles<Host extends ReplicaHost>(
   await nameServer.restore(held);
   broker.start();
   await broker.loneShardsServe();
-  const registry: Registry = new Registry({
+  const registry = new Registry({
     metadata,
     replicas,
     clock,
@@ -75,6 +78,7 @@ export async function startBothRoles<Host extends ReplicaHost>(
     markDirectory,
     local: { name, reports: () => broker.reports() },
   });
+  reporter = registry;
   options.onClose((): void => registry.close());
   return { clusterId, nameServer, registry, acceptSession: (link) => registry.accept(link), broker, brokerName: name };
 }
