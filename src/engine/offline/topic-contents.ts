@@ -97,6 +97,12 @@ export class ShardContents {
     } while (token !== "");
   }
 
+  /** How many of this shard's transactions have a message for the topic, and no outcome. */
+  undecidedFor({ id, settings }: TopicDefinition): number {
+    const all = [...this.state.transactions.all()];
+    return all.filter(({ topicId, plan }) => topicId === id || plan.otherTopics.includes(settings!.name)).length;
+  }
+
   /** The batches that this shard has yet to send to a topic. Those for one shard are in order. */
   outboxFor(topicId: string): OutboxBatch[] {
     return this.state.outbox.all().filter((batch) => batch.topicId === topicId);

@@ -29,6 +29,8 @@ export interface BackedUpTopic {
   readonly definition: TopicDefinition;
   readonly groups: readonly GroupDefinition[];
   readonly parts: readonly TopicPart[];
+  /** The transactions that have a message for it, and no outcome. */
+  readonly undecided: number;
   /** Differs between topics, and between backups that hold different things. */
   readonly fingerprint: string;
 }
@@ -87,6 +89,10 @@ async function newestDefinition(
   return definition;
 }
 
+function knowsOf(shard: ShardContents, topic: TopicDefinition): boolean {
+  return shard.state.topics.byId.has(topic.id) || shard.outboxFor(topic.id).length > 0 || shard.undecidedFor(topic) > 0;
+}
+
 /** `open` adds a shard of the backup to `shards`. */
 async function findTopic(
   backup: string,
@@ -98,8 +104,7 @@ async function findTopic(
   const ids = await listShardIds(disk, backup);
   for (const id of ids) {
     const shard = await open(id);
-    if (!listed || listed.queueShards.includes(id)) continue;
-    if (shard.state.topics.byId.has(listed.id) || shard.outboxFor(listed.id).length > 0) continue;
+    if (!listed || listed.queueShards.includes(id) || knowsOf(shard, listed)) continue;
     shards.delete(id);
     await shard.close();
   }
@@ -126,12 +131,13 @@ async function findTopic(
   const groups = parts.flatMap(({ shard, topic }) =>
     shard.state.groups.ofTopic(topic.id).map((group) => group.definition),
   );
+  const undecided = [...shards.values()].reduce((sum, shard) => sum + shard.undecidedFor(definition), 0);
   const ends = [...shards.values()].map((shard) => `${shard.state.epoch}:${shard.endPosition}`);
   const fingerprint = createHash("sha256")
     .update([definition.id, ...ends].join())
     .digest("hex")
     .slice(0, 16);
-  return { definition, groups: newest(groups), parts, fingerprint };
+  return { definition, groups: newest(groups), parts, undecided, fingerprint };
 }
 
 export async function withBackedUpTopic<Result>(

@@ -18,7 +18,6 @@ import { GantryError, quote } from "../../common/model/errors.js";
 import { LIMITS } from "../../common/model/limits.js";
 import { checkName } from "../../common/model/names.js";
 import type { ExportedMessage } from "../../engine/offline/topic-contents.js";
-import { describeTopic } from "../../engine/shard/queries/reports.js";
 import type { Subscription } from "../../engine/state/groups/groups.js";
 import {
   type BackedUpTopic,
@@ -212,12 +211,18 @@ class Restore {
     const { settings, keyQueues } = this.source.definition;
     if (await this.hasGroup(marks[0])) return;
     if (!(await this.findUnusedTopic())) {
-      const live = (await remote.call(NameServer.method.describeCluster, {})).brokers.filter(({ live }) => live);
-      const broker = settings!.broker && ((live.find(({ name }) => name === settings!.broker) ?? live[0])?.name ?? "");
+      const broker = settings!.broker && (await this.chooseBroker(settings!.broker));
       const topic = { ...settings!, name: this.result.topic, queues: keyQueues, broker };
       await remote.call(method.createTopic, { topic });
     }
     await this.mark(marks[0]);
+  }
+
+  /** A single topic goes back to its broker if that can take it, and otherwise to any that can. */
+  private async chooseBroker(former: string): Promise<string> {
+    const { brokers } = await this.remote.call(NameServer.method.describeCluster, {});
+    const names = brokers.filter(({ live, drain }) => live && !drain).map(({ name }) => name);
+    return names.includes(former) ? former : (names[0] ?? former);
   }
 
   private async createGroups(): Promise<void> {
@@ -344,10 +349,6 @@ export async function restoreTopic(
   checkName("topic", as);
   const backup = await findBackup(await newestWith(from, name));
   return withBackedUpTopic(backup, name, async (source: BackedUpTopic): Promise<TopicRestore> => {
-    const undecided = source.parts.reduce(
-      (sum, { shard, topic }) => sum + Number(describeTopic(shard.state, topic).undecided),
-      0,
-    );
     const result = {
       backup,
       topic: as,
@@ -355,7 +356,7 @@ export async function restoreTopic(
       messages: 0,
       deadLetters: 0,
       delayed: 0,
-      undecided,
+      undecided: source.undecided,
     };
     await new Restore(remote, source, result).run();
     return result;

@@ -2,6 +2,7 @@ import fs from "node:fs/promises";
 import { join } from "node:path";
 import { afterAll, expect, it } from "vitest";
 import { type Client, connect, GiveUpError, type Message, RetryLaterError } from "../../../src/client/index.js";
+import { backUpCluster } from "../../../src/server/maintenance/backup-cluster.js";
 import { RemoteCluster } from "../../../src/server/maintenance/remote-cluster.js";
 import { restoreTopic } from "../../../src/server/maintenance/restore-topic.js";
 import { startServer } from "../../../src/server/server.js";
@@ -221,4 +222,25 @@ it("brings back what retention had left only for one group, from the backup of a
   expect((await picture(topic)).letters).toEqual([["dies", "declined", false]]);
   expect(await drain(topic, "billing", 2)).toEqual(["waits", "behind"]);
   expect(await unsettled(topic, "audit")).toBe(0);
+}, 120_000);
+
+it("moves a single topic off a drained broker, and counts a transaction that began with another topic", async () => {
+  const { admin } = client;
+  await admin.createTopic({ name: "local", routing: "single", broker: "c", queues: 1 });
+  await admin.createTopic({ name: "first", queues: 1 });
+  const producer = client.producer({ transactionGroup: "checkout", checkTransaction: () => "unknown" });
+  await producer.send("local", { body: "kept" });
+  await producer.prepareAll([{ topic: "first" }, { topic: "local" }]);
+  await producer.close();
+  const folder = join(cluster.root, "single");
+  const remote = new RemoteCluster({ addresses: [cluster.nameServer.address], timeoutMs: 60_000 });
+  try {
+    await backUpCluster(remote, folder);
+    await admin.deleteTopic("local");
+    await admin.drainBroker("c");
+    expect(await restoreTopic(remote, folder, "local")).toMatchObject({ messages: 1, undecided: 1 });
+  } finally {
+    remote.close();
+  }
+  expect((await admin.describeTopic("local")).broker).toMatch(/^[ab]$/);
 }, 120_000);
