@@ -60,7 +60,8 @@ export interface Delivery extends Message {
   emit(this: void, topic: string, message: OutgoingMessage): void;
   /**
    * Answers a request. There is no need to await it: the message is acknowledged only once the reply is stored, and
-   * fails if that does. The first reply stands. Resolves `false`, and sends nothing, if the message is no request.
+   * fails if that does. The first reply stands. Resolves `false`, and stores nothing, if the message is no request or
+   * has been removed.
    */
   reply(this: void, message: OutgoingMessage): Promise<boolean>;
 }
