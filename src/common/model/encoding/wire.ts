@@ -59,6 +59,10 @@ export function writeDelimited(target: Uint8Array, position: number, field: numb
   return start + value.length;
 }
 
+export function wordsOf({ buffer, byteOffset, length }: Uint8Array): DataView {
+  return new DataView(buffer, byteOffset, length);
+}
+
 /** Asking an array for its `buffer` costs more than copying a small message, so this remembers the last one's. */
 export class Backing {
   private bytes: Uint8Array | undefined;

@@ -1,5 +1,6 @@
 /** Hosts, physical offsets and offset ids, as records hold them. */
 import { isIP, SocketAddress } from "node:net";
+import { wordsOf } from "../../../../common/model/encoding/wire.js";
 import { formatAddress } from "../../../../common/rpc/address.js";
 import type { Host } from "../peer.js";
 
@@ -53,7 +54,7 @@ export function placeOfPhysicalOffset(physicalOffset: bigint): { queue: number; 
 export function offsetIdsOf({ hex }: Host, places: readonly { queue: number; offset: number }[]): string {
   const idBytes = hex.length + PHYSICAL_OFFSET_DIGITS + 1;
   const text = Buffer.allocUnsafe(places.length * idBytes).fill(hex.padEnd(idBytes, ","));
-  const words = new DataView(text.buffer, text.byteOffset, text.length);
+  const words = wordsOf(text);
   let at = hex.length;
   for (const place of places) {
     const offset = place.offset < 0 ? NO_OFFSET : place.offset;

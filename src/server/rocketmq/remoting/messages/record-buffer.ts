@@ -1,5 +1,5 @@
 /** The bytes of records that are being written, big-endian. Texts are moved a word at a time. */
-import { Backing, copyBytes } from "../../../../common/model/encoding/wire.js";
+import { Backing, copyBytes, wordsOf } from "../../../../common/model/encoding/wire.js";
 import { mayHoldSeparator, NAME_END_BYTE, VALUE_END_BYTE } from "./properties.js";
 
 const ZERO = 0x30;
@@ -49,14 +49,14 @@ const sources = new Backing();
 export class RecordBuffer {
   at: number = 0;
   bytes: Buffer = Buffer.alloc(0);
-  words: DataView = new DataView(this.bytes.buffer, 0, 0);
+  words: DataView = wordsOf(this.bytes);
 
   makeRoom(count: number): void {
     if (this.at + count <= this.bytes.length) return;
     const larger = allocate(Math.max(this.at + count, 2 * this.at));
     this.bytes.copy(larger, 0, 0, this.at);
     this.bytes = larger;
-    this.words = new DataView(larger.buffer, larger.byteOffset, larger.length);
+    this.words = wordsOf(larger);
   }
 
   /** Call it once, when nothing reads the bytes any more. */

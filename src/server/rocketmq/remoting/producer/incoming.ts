@@ -20,7 +20,7 @@ import {
   SENDER_ID_BYTES_MAX,
   SENDER_ID_MARK,
 } from "../../../../common/model/encoding/origin.js";
-import { copyBytes, copyWords, delimitedBytes, writeVarint } from "../../../../common/model/encoding/wire.js";
+import { copyBytes, copyWords, delimitedBytes, wordsOf, writeVarint } from "../../../../common/model/encoding/wire.js";
 import { LIMITS } from "../../../../common/model/limits.js";
 import { invalidField } from "../../../api/checks.js";
 import { writeOrigin } from "../../origin.js";
@@ -48,10 +48,6 @@ interface OriginRest {
   readonly flag: number;
   readonly length: number;
   readonly words: DataView;
-}
-
-function wordsOf({ buffer, byteOffset, length }: Buffer): DataView {
-  return new DataView(buffer, byteOffset, length);
 }
 
 /** The messages of a batch mostly share it, and so do a busy sender's requests. */

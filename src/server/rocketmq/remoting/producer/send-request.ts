@@ -1,4 +1,5 @@
 /** Reads a send: its fields, which have long names or letters, and its one message or its batch. */
+import { wordsOf } from "../../../../common/model/encoding/wire.js";
 import { checkLimit, MESSAGE_LIMITS } from "../../../../common/model/messages/message-rules.js";
 import { invalidField } from "../../../api/checks.js";
 import { type Codec, unpackBody, unzip } from "../../bodies.js";
@@ -73,6 +74,7 @@ function plainBody(body: Buffer, sysFlag: number): Buffer {
 /** Each entry is: i32 size, i32 0, i32 0, i32 flag, i32 length + body, i16 length + properties. */
 function entriesOfBatch(batch: Buffer): Entry[] {
   const entries: Entry[] = [];
+  const words = wordsOf(batch);
   let at = 0;
   const take = (count: number): number => {
     if (count > batch.length - at) throw invalidField("batch", "a message is cut off", CLIENT_HINT);
@@ -80,10 +82,10 @@ function entriesOfBatch(batch: Buffer): Entry[] {
   };
   do {
     const head = take(ENTRY_HEAD_BYTES);
-    const bodyStart = take(batch.readUInt32BE(head + 16));
+    const bodyStart = take(words.getUint32(head + 16));
     const bodyEnd = take(2);
-    const textStart = take(batch.readUInt16BE(bodyEnd));
-    entries.push({ flag: batch.readInt32BE(head + 12), bodyStart, bodyEnd, textStart, textEnd: at });
+    const textStart = take(words.getUint16(bodyEnd));
+    entries.push({ flag: words.getInt32(head + 12), bodyStart, bodyEnd, textStart, textEnd: at });
     checkLimit(MESSAGE_LIMITS.batchMessages, entries.length);
   } while (at < batch.length);
   return entries;
