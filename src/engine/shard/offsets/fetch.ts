@@ -27,6 +27,8 @@ export interface FetchRules {
   wants(message: StoredMessage): boolean;
   /** Asked last, for each message. False if the group's limits hold it back. */
   permits(offset: number): boolean;
+  /** How long a call waits for a permit even if its time is up. A permit goes only to a call that waits for it. */
+  readonly permitWaitMs: number;
   /** These were wanted, but their time to live has passed. */
   expired(offsets: readonly number[]): void;
   /** Whether the consumer may go past these damaged messages. */
@@ -42,6 +44,8 @@ export class Fetch {
   /** The first and the last message of the run that is being gathered. */
   private first: StoredMessage | undefined;
   private last: StoredMessage | undefined;
+  /** Set once the group's limits have held a message back. */
+  private permitDeadlineMs: number | undefined;
 
   constructor(
     private readonly clock: Clock,
@@ -65,7 +69,8 @@ export class Fetch {
       if (this.count > 0) return this.answer(this.next, false);
       if (needsRead) cursor.ask();
       const isReading = needsRead && this.next < this.topic.queue(cursor.queue).committedNext;
-      const leftMs = deadlineMs + (isReading ? READ_MS : 0) - clock.monotonicMs();
+      const endMs = Math.max(deadlineMs + (isReading ? READ_MS : 0), this.permitDeadlineMs ?? deadlineMs);
+      const leftMs = endMs - clock.monotonicMs();
       if (leftMs <= 0) return this.answer(this.next, false);
       const timer = clock.after(leftMs, (): void => cursor.wake?.());
       await new Promise<void>((resolve) => (cursor.wake = resolve));
@@ -93,10 +98,15 @@ export class Fetch {
       if (rules.wants(found)) {
         if (this.hasExpired(found)) this.expired.push(found.offset);
         else if (rules.permits(found.offset)) this.add(found);
-        else break;
+        else return this.stopForPermit();
       }
       this.next++;
     }
+    return false;
+  }
+
+  private stopForPermit(): boolean {
+    this.permitDeadlineMs ??= this.clock.monotonicMs() + this.rules.permitWaitMs;
     return false;
   }
 

@@ -33,6 +33,8 @@ import { sendBack, type SendBackDeps } from "./send-back.js";
 const WAIT_MS_MAX = 5000;
 /** A push consumer commits with each pull. While it has something to commit, it is made to pull this often. */
 const COMMIT_WAIT_MS = { usual: 500, capped: 20 };
+/** Enough for a call to the group's limiter and its call back. */
+const PERMIT_WAIT_MS = 100;
 
 export type OffsetDeps = SendBackDeps &
   Needs<"runs" | "background"> & { readonly memberships: Memberships; readonly limits: GroupLimits };
@@ -54,6 +56,8 @@ export class OffsetDelivery {
     progress.commit(queue, commit, isPush);
     const taken = this.cursors.take(topic, group, member, queue);
     const wake = (): void => taken.cursor.wake?.();
+    const commitWaitMs = group.settings.maxInFlight ? COMMIT_WAIT_MS.capped : COMMIT_WAIT_MS.usual;
+    const waitMsMax = isPush && offset > progress.committed(queue) ? commitWaitMs : WAIT_MS_MAX;
     let restsOnProgress = false;
     const rules: FetchRules = {
       movedTo: (next: number): number | undefined => {
@@ -68,14 +72,13 @@ export class OffsetDelivery {
       },
       wants: (message): boolean => group.passes(message),
       permits: (at: number): boolean => progress.permits?.take(queue, at, wake) ?? true,
+      permitWaitMs: Math.min(PERMIT_WAIT_MS, waitMsMax),
       expired: (offsets: readonly number[]): void => progress.expire(queue, offsets),
       passesDamage: (start: number, end: number): boolean => this.passesDamage(topic, subscription, queue, start, end),
     };
-    const isCommitDue = isPush && offset > progress.committed(queue);
-    const commitWaitMs = group.settings.maxInFlight ? COMMIT_WAIT_MS.capped : COMMIT_WAIT_MS.usual;
     // The consumer has not got what lies from here on.
     progress.permits?.keep(queue, progress.committed(queue), offset);
-    const running = this.run(topic, taken, read!, rules, isCommitDue ? Math.min(waitMs, commitWaitMs) : waitMs);
+    const running = this.run(topic, taken, read!, rules, Math.min(waitMs, waitMsMax));
     const fetched = await running.finally(() => progress.permits?.fetchEnded(queue));
     if (!fetched.isMoved) {
       progress.noteFetched(queue, member, fetched.next);
@@ -96,6 +99,7 @@ export class OffsetDelivery {
       movedTo: (): number | undefined => (offset > topic.queue(queue).next ? topic.queue(queue).earliest : undefined),
       isPaused: (): boolean => false,
       permits: (): boolean => true,
+      permitWaitMs: 0,
       skip: (from: number): number => from,
       wants: (message): boolean => (passes ??= this.filterOf(taken, filter))(message),
       expired: (): void => undefined,
@@ -105,7 +109,7 @@ export class OffsetDelivery {
         return true;
       },
     };
-    return this.run(topic, taken, read!, rules, waitMs);
+    return this.run(topic, taken, read!, rules, Math.min(waitMs, WAIT_MS_MAX));
   }
 
   commit(open: OpenGroup, { queue, offset, isPush, mayRewind }: CommitRequest): void {
@@ -136,7 +140,7 @@ export class OffsetDelivery {
     waitMs: number,
   ): Promise<Fetched> {
     try {
-      return await new Fetch(this.deps.clock, topic, taken.cursor, read, rules).run(Math.min(waitMs, WAIT_MS_MAX));
+      return await new Fetch(this.deps.clock, topic, taken.cursor, read, rules).run(waitMs);
     } finally {
       this.cursors.putBack(taken);
     }

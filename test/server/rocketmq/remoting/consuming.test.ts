@@ -352,6 +352,17 @@ describe("operators", () => {
     expect((await consumer.pull(2, { waitMs: 100 })).code).toBe(19);
   });
 
+  it.each([{ rateLimit: 100 }, { maxInFlight: 5 }])("serve pulls that may not wait, under %o", async (limit) => {
+    await send("a", "b", "c");
+    await gantry.admin.createGroup({ ...group(), ...limit });
+    const consumer = await start({ kind: "pull" });
+    const seen: string[] = [];
+    await eventually(async () => {
+      seen.push(...(await consumer.pull(seen.length, { waitMs: 0 })).bodies);
+      return seen;
+    }).toEqual(["a", "b", "c"]);
+  });
+
   it("limit the rate, over all queues", async () => {
     await send(...Array.from({ length: 60 }, (_, index) => ({ body: `${index}`, queue: index % 2 })));
     await gantry.admin.createGroup({ ...group(), rateLimit: 100 });
