@@ -6,6 +6,8 @@ import { FetchRequestSchema, Offsets } from "../../../gen/gantry/peer/v1/offsets
 import type { TopicDefinition } from "../../../gen/gantry/store/v1/definitions_pb.js";
 import { ReadRequestSchema, ReadResponseSchema } from "../../../gen/gantry/v1/consumer_pb.js";
 import { RecordFinder } from "../../../src/engine/shard/record-finder.js";
+import type { RunSupply } from "../../../src/engine/shard/reader/run-feed.js";
+import { RunReader } from "../../../src/engine/shard/reader/run-reader.js";
 import { TurnQueue, type TurnTaker } from "../../../src/engine/shard/reader/turn-queue.js";
 import { Fifo } from "../../../src/common/util/fifo.js";
 import { ManualClock } from "../../support/manual-clock.js";
@@ -201,6 +203,34 @@ describe("what is read", () => {
 });
 
 describe("the budget", () => {
+  test("a consumer that cancels its only request while it holds its whole share is served again", async () => {
+    const h = await open({ budgetBytes: 256 * KIB });
+    const topic = await h.topic({ name: "t", queues: 2 });
+    await new Writer(h).interleave([topic], 1, 100 * KIB);
+    const opened = vi.spyOn(RunReader.prototype, "open");
+    await whileTimePasses(h, new Reading(h, topic).finish());
+    const supplies: RunSupply[] = [];
+    const feed = (opened.mock.contexts[0] as RunReader).open(opened.mock.calls[0]![0], {
+      turn: (some) => void supplies.push(...some),
+      reclaim: () => undefined,
+    });
+    const supplied = (count: number) =>
+      whileTimePasses(
+        h,
+        vi.waitUntil(() => supplies.length === count, 30_000),
+      );
+    feed.request({ queue: 0, from: 0 });
+    await supplied(1);
+    const again = { queue: 0, from: 0 };
+    feed.request(again);
+    feed.cancel(again);
+    feed.release(supplies[0]!.runs[0]!);
+    feed.request({ queue: 1, from: 0 });
+    await supplied(2);
+    expect(supplies[1]).toMatchObject({ request: { queue: 1 }, next: 1 });
+    feed.close();
+  });
+
   test("stalled consumers neither exceed it nor starve the others, and go on where they stopped", async () => {
     const h = await open({ segmentBytes: 4 * MIB, budgetBytes: 2 * MIB });
     const topics = await topicsOf(h, 13, 2);

@@ -85,7 +85,8 @@ export class Feed implements RunFeed, Taker, TurnTaker, Holder {
     this.activeAtMs = budget.turns.nowMs;
     if (this.held.size === 0) budget.holders.delete(this);
     budget.unpin(block, 1);
-    if (!this.isInTurn && this.tickets.size > 0 && this.hasRoom) this.queueTurn();
+    // Only a turn clears cancelled tickets out of `ready`, and nothing is read for the feed while any are there.
+    if (!this.isInTurn && (this.tickets.size > 0 || this.ready.size > 0) && this.hasRoom) this.queueTurn();
   }
 
   requestTurn(): void {
