@@ -107,6 +107,7 @@ export class CheckBackResponder {
       if (!this.closed) this.report(asError(thrown));
     } finally {
       this.running.delete(controller);
+      this.pump();
     }
     // Only this makes a check-back count towards parking. If it is lost, the broker merely asks once more.
     if (answer === "unknown" && checks > 0 && !this.closed) {
@@ -151,6 +152,5 @@ export class CheckBackResponder {
     const { id } = check.messages[0]!;
     if (!(await this.work.isRunning(id))) await this.decide(check);
     this.known.delete(id);
-    this.pump();
   }
 }

@@ -10,6 +10,7 @@ import { decode, encode } from "../../../src/common/rpc/codec.js";
 import { Outcome } from "../../../gen/gantry/v1/transaction_pb.js";
 import { startServer } from "../../../src/server/server.js";
 import type { CheckAnswer, PendingMessage } from "../../../src/client/index.js";
+import { ShardStreams } from "../../../src/client/connection/shard-streams.js";
 import { errorToProto } from "../../../src/common/model/encoding/error-proto.js";
 import { GantryError } from "../../../src/common/model/errors.js";
 import { parseMessageId } from "../../../src/common/model/ids.js";
@@ -281,6 +282,26 @@ describe("the one-call form", () => {
     expect(errors).toMatchObject([{ outcomeUnknown: true, reason: expect.stringContaining(left[0]!.id) }]);
     client.producer({ ...eager, checkTransaction: () => "commit" });
     await expect.poll(async () => (await bodies(client, "t")).sort()).toEqual(["commit", "unchecked"]);
+  });
+
+  it("answers check-backs again after the checks of work that threw have taken all its room", async () => {
+    const { client } = await setUp();
+    const setPaused = vi.spyOn(ShardStreams.prototype, "setPaused");
+    onTestFinished(() => setPaused.mockRestore());
+    const recovered = gate();
+    let hanging = 0;
+    const checkTransaction = (_: PendingMessage, { checks }: { checks: number }) =>
+      checks > 0 ? ("commit" as const) : (hanging++, recovered.opened.then(() => "rollback" as const));
+    const producer = client.producer({ ...eager, firstCheckMs: 600_000, checkTimeoutMs: 600_000, checkTransaction });
+    const work = () => Promise.reject(new Error("The database is down."));
+    const thrown = Promise.allSettled(range(1024).map(() => producer.transaction("t", {}, work)));
+    await expect.poll(() => hanging).toBe(1024);
+    const other = client.producer(eager);
+    await Promise.all(range(40).map(() => other.prepare("t", { body: "placed" })));
+    await expect.poll(() => setPaused.mock.lastCall).toEqual([true]);
+    recovered.open();
+    await thrown;
+    await expect.poll(() => bodies(client, "t")).toHaveLength(40);
   });
 
   it("runs the work once for one idempotency key, and commits nobody else's message", async () => {
