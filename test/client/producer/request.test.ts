@@ -54,6 +54,29 @@ it("says whether a request that timed out is stored, and gives a repeat the late
   expect([refused.storedId, refused.outcomeUnknown]).toEqual([undefined, false]);
 });
 
+it("refuses a request that has the idempotency key of a message that is no request", async () => {
+  const { client, producer } = await setUp();
+  for (const [idempotencyKey, delay] of Object.entries({ plain: {}, delayed: { delayMs: 3_600_000 } })) {
+    const { id } = await producer.send("quotes", { idempotencyKey, ...delay });
+    expect(await failure(client.request("quotes", { idempotencyKey }))).toMatchObject({
+      code: "INVALID_ARGUMENT",
+      message: expect.stringContaining(id),
+    });
+  }
+  const half = await client.producer({ transactionGroup: "g" }).prepare("quotes", {});
+  expect((await failure(client.reply({ topic: "quotes", id: half.id }, {}))).code).toBe("INVALID_ARGUMENT");
+});
+
+it("does not say that a request is stored when its key is another message's", async () => {
+  const { address, producer } = await setUp();
+  const stub = v1.createClient(v1.Producer, address);
+  onTestFinished(() => stub.close());
+  const { id } = await producer.send("quotes", { idempotencyKey: "k", delayMs: 3_600_000 });
+  const error = await failure(stub.request({ topic: "quotes", message: { idempotencyKey: "k" } }));
+  expect(error.message).toContain(`The idempotency key belongs to message ${id}`);
+  expect([error.storedId, error.outcomeUnknown]).toEqual([undefined, false]);
+});
+
 it("keeps a waiting request, and a reply that nobody has fetched, through a restart", async () => {
   const { client, restart } = await setUp();
   const seen = gate<Delivery>();

@@ -147,13 +147,17 @@ export class Replies {
 
   private async readRequest(topic: TopicState, id: SerialId): Promise<RequestFacts> {
     this.deps.journal.proveLeadFor(id);
-    const { enqueued } = await this.deps.reader.byId(id);
+    const { enqueued, events } = await this.deps.reader.byId(id);
     const message = enqueued?.topicId === topic.id ? enqueued.message : undefined;
-    if (message) {
-      const fields = requestFieldsOf(message);
-      if (fields.replyByMs > 0) return { queue: message.queue, offset: message.offset, ...fields };
+    const fields = message && requestFieldsOf(message);
+    if (fields && fields.replyByMs > 0) return { queue: message.queue, offset: message.offset, ...fields };
+    // A request is neither delayed nor part of a transaction.
+    const isHeld = events.some(
+      (event) => (event.case === "delayed" || event.case === "half") && event.value.held!.topicId === topic.id,
+    );
+    if (message || isHeld) {
       throw new GantryError("INVALID_ARGUMENT", `Message ${this.nameOf(id)} was not sent as a request.`, {
-        hint: "Only a message that has reply_by_ms takes a reply. Give a request an idempotency key of its own.",
+        hint: "Only a message that has reply_by_ms takes a reply.",
       });
     }
     throw new GantryError("MESSAGE_NOT_FOUND", `Topic ${quote(topic.name)} has no request ${this.nameOf(id)}.`, {

@@ -17,7 +17,7 @@ import { type Message, MessageSchema, type ReceivedMessage } from "../../../../g
 import type { RequestRequest } from "../../../../gen/gantry/v1/producer_pb.js";
 import { callWithRetries, shardsOf } from "../../../cluster/routing/shard-lookup.js";
 import { type IncomingMessage, scanMessage } from "../../../common/model/encoding/message-scan.js";
-import type { SendOutcome } from "../../../common/model/encoding/send-results.js";
+import type { Receipt, SendOutcome } from "../../../common/model/encoding/send-results.js";
 import { GantryError, quote } from "../../../common/model/errors.js";
 import { formatMessageId, type MessageId } from "../../../common/model/ids.js";
 import { DEFAULTS, LIMITS } from "../../../common/model/limits.js";
@@ -60,6 +60,11 @@ function notConfirmed(timeoutMs: number): GantryError {
   });
 }
 
+function keyOfOtherMessage(id: MessageId): GantryError {
+  const reason = `The idempotency key belongs to message ${formatMessageId(id)}, which was not sent as a request.`;
+  return new GantryError("INVALID_ARGUMENT", reason, { hint: "Give the request a key of its own." });
+}
+
 export class RequestApi {
   private waitingBytes: number = 0;
   /** Only topics that have a waiting call. */
@@ -91,7 +96,7 @@ export class RequestApi {
     const message = request.message && this.markAsRequest(principal, request, timeoutMs);
     const startMs = clock.monotonicMs();
     const release = this.hold(topic, Math.max(CALL_BYTES_MIN, message?.end ?? 0));
-    let id: MessageId | undefined;
+    let id: Receipt | undefined;
     try {
       if (message) {
         id = await within(clock, timeoutMs, this.store(principal, topic, message, call));
@@ -104,7 +109,10 @@ export class RequestApi {
       if (!reply && request.waitMs === undefined) throw noReply(topic, formatMessageId(awaited), timeoutMs);
       return { id: formatMessageId(awaited), reply };
     } catch (caught) {
-      throw id ? afterStoring(GantryError.from(caught), formatMessageId(id)) : caught;
+      if (!id) throw caught;
+      const error = GantryError.from(caught);
+      if (id.duplicate && error.code === "INVALID_ARGUMENT") throw keyOfOtherMessage(id);
+      throw afterStoring(error, formatMessageId(id));
     } finally {
       release();
     }
@@ -177,7 +185,7 @@ export class RequestApi {
     topic: string,
     message: IncomingMessage,
     call: RequestCall,
-  ): Promise<MessageId> {
+  ): Promise<Receipt> {
     const send = (): Promise<SendOutcome[]> => this.producer.send(principal, { topic, messages: [message] });
     const [outcome] = await call.admit(message.end, send);
     if (outcome instanceof GantryError) throw outcome;
