@@ -49,7 +49,8 @@ interface Followed {
 
 export function topicSpread(name: string): GantryError {
   const reason = `Topic ${quote(name)} has new queues on another shard.`;
-  return new GantryError("NOT_LEADER", reason, { hint: "Call again to include them.", retryable: true });
+  const hint = "The SDK includes them by itself. Another client opens a new stream if this one has ended.";
+  return new GantryError("NOT_LEADER", reason, { hint, retryable: true });
 }
 
 export class TopicsPull {
