@@ -1,5 +1,6 @@
 // The `gantry` command, which also prints the largest transaction that it has sent to etcd.
 import { type TxnResponse, TxnRequestSchema } from "../../gen/etcd/etcd_pb.js";
+import { createProgram } from "../../src/cli/program.js";
 import { EtcdClient } from "../../src/cluster/nameserver/etcd/etcd-client.js";
 import type { EtcdTransaction } from "../../src/cluster/nameserver/etcd/etcd.js";
 import { encode } from "../../src/common/rpc/codec.js";
@@ -13,4 +14,5 @@ EtcdClient.prototype.transact = function (this: EtcdClient, request: EtcdTransac
 };
 process.once("SIGTERM", (): void => console.log(`largest ${largest.operations} ${largest.bytes}`));
 
-await import("../../src/cli/main.js");
+// The built main.js is a bundle, with an EtcdClient of its own.
+await createProgram().parseAsync();

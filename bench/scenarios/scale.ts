@@ -126,6 +126,7 @@ async function measure(context: Context, etcd: EtcdCluster, count: number, topic
       all[all.push(new SimulatedBroker(count, addresses, network, undefined)) - 1]!.mirror.ready;
     await time("one more broker joins and has all the metadata", late, () => true);
     const [, operations, bytes] = await active.printed(/largest (\d+) (\d+)/);
+    ensure(Number(operations) > 0, "the name server's transactions were not seen");
     record(`largest transaction, of ${ETCD_LIMITS.operations}`, Number(operations), "operations");
     record(`largest request, of ${formatCount(ETCD_LIMITS.requestBytes / 1024)}`, Number(bytes) / 1024, "KiB");
   } finally {
