@@ -21,7 +21,7 @@ import type { Receipt, SendOutcome } from "../../../common/model/encoding/send-r
 import { decodeReceipts, encodeReceipts } from "../../../common/model/encoding/receipts.js";
 import { packTopicBatch, unpackTopicBatch } from "../../../common/model/encoding/topic-batches.js";
 import type { BatchPart, EmittedBatch, SendBatch, Settlement, TopicBatch } from "../../../common/model/shard-api.js";
-import { asBuffer, copyBytes, malformed } from "../../../common/model/encoding/wire.js";
+import { asBuffer, copyBytes, malformed, wordsOf } from "../../../common/model/encoding/wire.js";
 
 /** Release 0.1.0 forwards each receipt in full. */
 const FULL_RECEIPT_BYTES = 25;
@@ -162,7 +162,7 @@ export function unpackOutcomes(
   { packedReceipts, receipts, refusals }: ForwardedOutcomes,
   shard: number,
 ): SendOutcome[] {
-  const view = new DataView(receipts.buffer, receipts.byteOffset, receipts.byteLength);
+  const view = wordsOf(receipts);
   const items = decodeReceipts(packedReceipts, shard) as Receipt[];
   for (let at = 0; at < receipts.length; at += FULL_RECEIPT_BYTES) {
     items.push({

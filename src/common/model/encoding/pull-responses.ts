@@ -18,6 +18,7 @@ import {
   varintBytes,
   WireReader,
   writeVarint,
+  wordsOf,
 } from "./wire.js";
 
 /** `messages` is the same field in ReadResponse. */
@@ -72,9 +73,9 @@ const WITHDRAWN_PER_RESPONSE = 65_536;
 const SERIAL_TAIL_DIGITS = 3;
 const SERIAL_TAIL_MASK = 0xfff;
 const STAMP = Buffer.alloc(80);
-const STAMP_WORDS = new DataView(STAMP.buffer, STAMP.byteOffset, STAMP.length);
+const STAMP_WORDS = wordsOf(STAMP);
 const LEASE = Buffer.alloc(64);
-const LEASE_WORDS = new DataView(LEASE.buffer, LEASE.byteOffset, LEASE.length);
+const LEASE_WORDS = wordsOf(LEASE);
 const [ZERO, NINE] = [0x30, 0x39];
 
 /** Returns its size. It ends with the id. */
@@ -132,7 +133,7 @@ export function encodeMessages(shard: number, slices: readonly RunSlice[], membe
       if (at + size + OVERHEAD_BYTES_MAX > target.length) {
         if (at > 0) responses.push(target.subarray(0, at));
         target = Buffer.allocUnsafe(Math.max(size + OVERHEAD_BYTES_MAX, Math.min(bytesLeft, RESPONSE_BYTES)));
-        words = new DataView(target.buffer, target.byteOffset, target.length);
+        words = wordsOf(target);
         at = 0;
       }
       bytesLeft -= size + OVERHEAD_BYTES_MAX;

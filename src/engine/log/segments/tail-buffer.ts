@@ -1,4 +1,5 @@
 /** The newest bytes of the log, framed as on disk. Writes go out from here, and recent reads are served from here. */
+import { wordsOf } from "../../../common/model/encoding/wire.js";
 import { crc32 } from "../../../common/util/crc32.js";
 import {
   APPEND_END,
@@ -141,5 +142,5 @@ export class TailBuffer {
 
 function newChunk(): Chunk {
   const bytes = Buffer.allocUnsafeSlow(CHUNK_BYTES);
-  return { bytes, view: new DataView(bytes.buffer, bytes.byteOffset, CHUNK_BYTES) };
+  return { bytes, view: wordsOf(bytes) };
 }
