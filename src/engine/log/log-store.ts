@@ -90,9 +90,6 @@ export type RecordSelector = (bytes: Buffer, at: number, byteLength: number) => 
 /** Bytes that are being read for the next `readOnward`. Only the store looks inside. */
 export interface Prefetched {
   readonly start: number;
-  readonly end: number;
-  readonly scratch: Buffer;
-  readonly bytes: Promise<Buffer>;
 }
 
 /** Lets the disk work on a scan's next step while the caller works on this one. */
@@ -107,8 +104,8 @@ export interface Onward {
   readonly prefetched?: Prefetched | undefined;
   /** Views of one buffer. */
   readonly records: readonly Buffer[];
-  /** How much larger than the records that buffer is. */
-  readonly unusedBytes?: number;
+  /** That buffer, if it is from the pool. The caller is its only user. It may be a little larger than the records. */
+  readonly buffer?: Buffer | undefined;
   /** Where the record after them starts. */
   readonly next: number;
 }

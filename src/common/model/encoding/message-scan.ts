@@ -201,6 +201,26 @@ export function scanMessage(bytes: Buffer, start: number, end: number): Incoming
   };
 }
 
+/** For a message without an order key, in the same buffer, whose fields scan as those of `like` do. */
+export function movedMessage(like: IncomingMessage, start: number, end: number): IncomingMessage {
+  const { bytes, hasLookupKeys, idempotencyKey, delayMs, deliverAtMs, hasDeliveryOptions, isRequest, queue } = like;
+  // In the order of `scanMessage`, so that all have one shape. A spread costs several times as much.
+  return {
+    bytes,
+    start,
+    end,
+    orderKeyStart: 0,
+    orderKeyEnd: 0,
+    hasLookupKeys,
+    idempotencyKey,
+    delayMs,
+    deliverAtMs,
+    hasDeliveryOptions,
+    isRequest,
+    queue,
+  };
+}
+
 export function totalBytes(messages: readonly IncomingMessage[]): number {
   return messages.reduce((sum, { start, end }) => sum + end - start, 0);
 }

@@ -92,7 +92,7 @@ export class Backing {
 const sources = new Backing();
 const targets = new Backing();
 /** Up to these sizes, a loop over bytes and then one over words costs less than a view. */
-const COPY_LOOP_BYTES = { bytes: 32, words: 128 };
+const COPY_LOOP_BYTES = { bytes: 32, words: 64 };
 
 /** Copies `source[start, end)` to `target` at `position`, and returns the position after it. They must not overlap. */
 export function copyBytes(
@@ -118,6 +118,14 @@ export function copyWords(source: DataView, start: number, count: number, target
   target.setInt32(position + last, source.getInt32(start + last, true), true);
 }
 
+/** How many of the `count` bytes at the two positions are the same, up to the first that is not. */
+export function sameBytes(words: DataView, first: number, second: number, count: number): number {
+  let at = 0;
+  while (at + 4 <= count && words.getInt32(first + at, true) === words.getInt32(second + at, true)) at += 4;
+  while (at < count && words.getUint8(first + at) === words.getUint8(second + at)) at++;
+  return at;
+}
+
 /** Neighbouring messages often have the same bytes in a field, and comparing them costs less than reading them again. */
 export class LastBytes {
   private words: DataView | undefined;
@@ -129,11 +137,7 @@ export class LastBytes {
   /** Whether the last call named the same bytes. Fewer than four never count as the same. */
   repeatsAt(start: number, count: number): boolean {
     const words = (this.words ??= sources.wordsOf(this.bytes));
-    let isSame = count === this.count && count >= 4;
-    for (let left = count; isSame && left > 0; left -= 4) {
-      const index = Math.max(0, left - 4);
-      isSame = words.getInt32(start + index, true) === words.getInt32(this.start + index, true);
-    }
+    const isSame = count === this.count && count >= 4 && sameBytes(words, start, this.start, count) === count;
     this.start = start;
     this.count = count;
     return isSame;

@@ -4,6 +4,7 @@
  */
 import fs from "node:fs";
 import { promisify } from "node:util";
+import { isAligned, makeAlignedBuffers } from "./aligned-memory.js";
 import { DirectPolicy } from "./direct-policy.js";
 import { BLOCK_BYTES, errorCode, isDiskFull } from "./disk.js";
 
@@ -20,24 +21,6 @@ const BUFFER_BYTES = 4 * 1024 * 1024;
 const BUFFER_COUNT = 6;
 /** Reads leave these to writes, which are slower through the page cache. */
 const WRITE_BUFFER_COUNT = 2;
-const WASM_PAGE_BYTES = 65_536;
-
-declare const WebAssembly: { Memory: new (pages: { initial: number; maximum: number }) => { buffer: ArrayBuffer } };
-
-/** The kernel wants aligned memory, and WebAssembly's is the only kind that Node aligns. Unused pages cost nothing. */
-function makeAlignedBuffers(): Uint8Array[] {
-  try {
-    const pages = (BUFFER_COUNT * BUFFER_BYTES) / WASM_PAGE_BYTES;
-    const memory = new WebAssembly.Memory({ initial: pages, maximum: pages });
-    return Array.from(
-      { length: BUFFER_COUNT },
-      (_: unknown, index: number) => new Uint8Array(memory.buffer, index * BUFFER_BYTES, BUFFER_BYTES),
-    );
-  } catch {
-    // As under --jitless, or a limit on virtual memory.
-    return [];
-  }
-}
 
 let freeBuffers: Uint8Array[] | undefined;
 const policy = new DirectPolicy();
@@ -66,24 +49,22 @@ export class DirectFile {
     return policy.writesDirectly(performance.now());
   }
 
-  /** As `DiskFile.read`, or undefined if it declines. */
+  /** As `DiskFile.read`, or undefined if it declines. Whole blocks go into aligned memory without a copy. */
   read(into: Uint8Array, offset: number): Promise<number | undefined> {
-    return this.withBuffer(
-      WRITE_BUFFER_COUNT,
-      async (descriptor: number, buffer: Uint8Array): Promise<number | undefined> => {
-        const lead = offset % BLOCK_BYTES;
-        const size = Math.ceil((lead + into.length) / BLOCK_BYTES) * BLOCK_BYTES;
-        const startedMs = performance.now();
-        const { bytesRead } = await read(descriptor, buffer, 0, size, offset - lead);
-        const filled = Math.min(into.length, bytesRead - lead);
-        // A short read may be the end of the file or an error further on. A buffered read tells which.
-        if (filled < into.length && fs.fstatSync(descriptor).size > offset + filled) return undefined;
-        if (filled <= 0) return 0;
-        if (bytesRead >= READ_BYTES_MIN) policy.transferred(bytesRead, startedMs, performance.now());
-        into.set(buffer.subarray(lead, lead + filled));
-        return filled;
-      },
-    );
+    const lead = offset % BLOCK_BYTES;
+    const fill = async (descriptor: number, buffer: Uint8Array): Promise<number | undefined> => {
+      const size = Math.ceil((lead + into.length) / BLOCK_BYTES) * BLOCK_BYTES;
+      const startedMs = performance.now();
+      const { bytesRead } = await read(descriptor, buffer, 0, size, offset - lead);
+      const filled = Math.min(into.length, bytesRead - lead);
+      // A short read may be the end of the file or an error further on. A buffered read tells which.
+      if (filled < into.length && fs.fstatSync(descriptor).size > offset + filled) return undefined;
+      if (filled <= 0) return 0;
+      if (bytesRead >= READ_BYTES_MIN) policy.transferred(bytesRead, startedMs, performance.now());
+      if (buffer !== into) into.set(buffer.subarray(lead, lead + filled));
+      return filled;
+    };
+    return this.withBuffer(WRITE_BUFFER_COUNT, fill, lead === 0 && isAligned(into) ? into : undefined);
   }
 
   /** As `DiskFile.write`, for bytes that end at a block's edge. Undefined if it declines, maybe after writing a part. */
@@ -106,7 +87,10 @@ export class DirectFile {
           if (filled >= WRITE_BYTES_MIN) policy.transferred(filled, startedMs, performance.now());
           position += filled;
           if (left === 0)
-            this.last = { offset: position - BLOCK_BYTES, bytes: buffer.slice(filled - BLOCK_BYTES, filled) };
+            this.last = {
+              offset: position - BLOCK_BYTES,
+              bytes: Buffer.from(buffer.subarray(filled - BLOCK_BYTES, filled)),
+            };
           filled = 0;
         }
       }
@@ -128,16 +112,17 @@ export class DirectFile {
     return this.opening;
   }
 
-  /** Declines unless more than `sparedCount` buffers are free. */
+  /** Without the caller's `own` buffer, it declines unless more than `sparedCount` are free. */
   private async withBuffer<Result>(
     sparedCount: number,
     transfer: (descriptor: number, buffer: Uint8Array) => Promise<Result | undefined>,
+    own?: Uint8Array,
   ): Promise<Result | undefined> {
     const descriptor = await (this.opening ??= this.open());
     if (descriptor === undefined || this.refused) return undefined;
-    freeBuffers ??= makeAlignedBuffers();
-    if (freeBuffers.length <= sparedCount) return undefined;
-    const buffer = freeBuffers.pop()!;
+    freeBuffers ??= makeAlignedBuffers(BUFFER_COUNT, BUFFER_BYTES);
+    if (!own && freeBuffers.length <= sparedCount) return undefined;
+    const buffer = own ?? freeBuffers.pop()!;
     try {
       return await transfer(descriptor, buffer);
     } catch (caught) {
@@ -146,7 +131,7 @@ export class DirectFile {
       else if (!isDiskFull(caught)) throw caught;
       return undefined;
     } finally {
-      freeBuffers!.push(buffer);
+      if (!own) freeBuffers!.push(buffer);
     }
   }
 

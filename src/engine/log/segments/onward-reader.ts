@@ -3,14 +3,8 @@
  * copied, so passing over the others costs little more than the read. Damage is left for a read by reference to report.
  */
 import { copyBytes } from "../../../common/model/encoding/wire.js";
-import {
-  HEAD_BYTES,
-  type Onward,
-  type Prefetched,
-  type ReadAhead,
-  type RecordRef,
-  type RecordSelector,
-} from "../log-store.js";
+import { takeBuffer } from "../../../common/util/buffer-pool.js";
+import { HEAD_BYTES, type Onward, type ReadAhead, type RecordRef, type RecordSelector } from "../log-store.js";
 import type { SegmentFiles } from "../transfer/segment-files.js";
 import {
   FRAGMENT_HEADER_BYTES,
@@ -26,15 +20,11 @@ import {
   unitRoom,
 } from "./fragments.js";
 import { unframe } from "./record-joiner.js";
+import { type Stretch, STRETCH_BYTES_MAX, StretchRead } from "./stretch-read.js";
 import type { TailBuffer } from "./tail-buffer.js";
 
-const SCRATCH_BYTES = 1024 * 1024;
-/** A read ahead begins this far before the end of the last, so that it has all of a run that was cut there. */
-const OVERLAP_BYTES = 66 * 1024;
-const IN_PLACE_SHARE_MIN = 0.8;
-const SPARE_SCRATCH_MAX = 4;
-/** Buffers to read into. One is reused if what is kept of its read was copied out. */
-const spareScratch: Buffer[] = [];
+/** Fewer would leave too much of a buffer from the pool unused. */
+const POOLED_BYTES_MIN = 0.8 * STRETCH_BYTES_MAX;
 /** The head of a record whose first fragment is shorter than that. */
 const joinedHead: Buffer = Buffer.alloc(HEAD_BYTES);
 
@@ -54,11 +44,9 @@ export async function readOnward(
   ahead: ReadAhead = { limit: 0 },
 ): Promise<Onward> {
   const { shard } = files.directory;
-  if (files.table.removed.has(from)) return { records: [], next: from };
-  const segment = files.segmentAt(from);
-  const start = from === segment.start ? from + SEGMENT_HEADER_BYTES : fragmentStart(from);
-  const end = Math.min(limit, segment.end, start + SCRATCH_BYTES);
-  if (end <= start) return { records: [], next: from };
+  const stretch = stretchFrom(files, from, limit);
+  if (!stretch) return { records: [], next: from };
+  const { start, end } = stretch;
   if (tail.holds(start)) {
     const { refs, recordBytes, next } = selectRecords(tail.slices(start, end) as Buffer[], start, shard, select);
     const target = Buffer.allocUnsafe(recordBytes);
@@ -70,25 +58,18 @@ export async function readOnward(
     }
     return { records, next: next === start ? from : next };
   }
-  const earlier = ahead.prefetched;
-  const isPrefetched =
-    earlier && earlier.start <= start && start <= earlier.start + OVERLAP_BYTES && start < earlier.end;
-  const read = isPrefetched ? earlier : startRead(files, segment.start, start, end);
-  const nextStart = read.end - OVERLAP_BYTES;
-  const nextEnd = Math.min(ahead.limit, segment.end, nextStart + SCRATCH_BYTES);
-  const isWorthIt =
-    read.end <= end && nextStart > start && nextEnd > read.end + OVERLAP_BYTES && !tail.holds(nextStart);
-  const prefetched = isWorthIt ? startRead(files, segment.start, nextStart, nextEnd) : undefined;
-  const bytes = (await read.bytes).subarray(start - read.start, end - read.start);
+  const earlier = ahead.prefetched as StretchRead | undefined;
+  const read = earlier?.start === start ? earlier : new StretchRead(files, stretch);
+  await read.ended;
+  const bytes = read.claim().subarray(0, end - start);
   const selection = selectRecords([bytes], start, shard, select);
-  // If nearly all of the buffer is wanted, the records stay where they are, and the caller keeps it.
-  const isInPlace = selection.recordBytes >= SCRATCH_BYTES * IN_PLACE_SHARE_MIN;
-  const target = isInPlace ? undefined : Buffer.allocUnsafe(selection.recordBytes);
+  const buffer = selection.recordBytes >= POOLED_BYTES_MIN ? takeBuffer(STRETCH_BYTES_MAX) : undefined;
+  const target = buffer ?? Buffer.allocUnsafe(selection.recordBytes);
   const records: Buffer[] = [];
   let { next } = selection;
   let at = 0;
   for (const ref of selection.refs) {
-    const record = unframe(bytes, ref.position - start, ref, shard, target, target && at);
+    const record = unframe(bytes, ref.position - start, ref, shard, target, at);
     if (!record) {
       next = ref.position;
       break;
@@ -96,17 +77,21 @@ export async function readOnward(
     records.push(record);
     at += ref.byteLength;
   }
-  if (!isInPlace && spareScratch.length < SPARE_SCRATCH_MAX) spareScratch.push(read.scratch);
-  const unusedBytes = isInPlace ? SCRATCH_BYTES - selection.recordBytes : 0;
-  return { records, unusedBytes, next: next === start ? from : next, prefetched };
+  if (next === start) return { records, next: from };
+  const following = stretchFrom(files, next, ahead.limit);
+  // What is read ahead has to be as long as any step, unless its segment ends first.
+  const isWorthIt = following?.isFull && !tail.holds(following.start);
+  return { records, buffer, next, prefetched: isWorthIt ? new StretchRead(files, following) : undefined };
 }
 
-function startRead(files: SegmentFiles, base: number, start: number, end: number): Prefetched {
-  const scratch = spareScratch.pop() ?? Buffer.allocUnsafeSlow(SCRATCH_BYTES);
-  const bytes = files.read(base, { start, end }, scratch.subarray(0, end - start));
-  // Nobody may come for it.
-  bytes.catch(() => undefined);
-  return { start, end, scratch, bytes };
+/** What one step reads. It lies in one segment. */
+function stretchFrom(files: SegmentFiles, from: number, limit: number): (Stretch & { isFull: boolean }) | undefined {
+  if (from >= limit || files.table.removed.has(from)) return undefined;
+  const { start: base, end: segmentEnd, sealed } = files.segmentAt(from);
+  const start = from === base ? from + SEGMENT_HEADER_BYTES : fragmentStart(from);
+  const end = Math.min(limit, segmentEnd, start + STRETCH_BYTES_MAX);
+  const isFull = end === start + STRETCH_BYTES_MAX || (sealed && end === segmentEnd);
+  return end > start ? { base, start, end, isFull } : undefined;
 }
 
 /** Hops from header to header through consecutive pieces of the log. No fragment crosses from one piece to the next. */

@@ -2,6 +2,7 @@
  * Joins the payloads of a record's fragments. The caller checks each fragment and adds it, then takes the record in
  * one of three ways, which differ only in where the bytes end up. Taking a record leaves the joiner empty.
  */
+import { copyBytes } from "../../../common/model/encoding/wire.js";
 import type { RecordRef } from "../log-store.js";
 import {
   FRAGMENT_HEADER_BYTES,
@@ -55,7 +56,7 @@ export class RecordJoiner {
       const source = this.sources[index]!;
       const length = fragmentLength(source, this.starts[index]!);
       const from = this.starts[index]! + FRAGMENT_HEADER_BYTES;
-      if (source !== target) source.copy(target, end, from, from + length);
+      if (source !== target) copyBytes(source, from, from + length, target, end);
       else if (from !== end) target.copyWithin(end, from, from + length);
       end += length;
     }

@@ -7,6 +7,8 @@ import { CursorSource, QueueCursor } from "./queue-cursor.js";
 import { atShardLimit } from "./refusals.js";
 
 const IDLE_MS = 10_000;
+/** A member that has pulled since then still reads the queue, beside the new one. */
+const HANDED_OVER_MS = 100;
 
 type Owner = GroupState | TopicState;
 
@@ -21,6 +23,8 @@ export class CursorPool {
   private readonly sources: Map<Owner, CursorSource> = new Map();
   /** The one that has been unused longest comes first. */
   private readonly idle: Map<string, TakenCursor> = new Map();
+  /** The newest cursor of each queue of each group. */
+  private readonly newest: Map<string, TakenCursor> = new Map();
   private count: number = 0;
 
   constructor(private readonly deps: Needs<"state" | "runs" | "journal" | "clock">) {}
@@ -31,13 +35,17 @@ export class CursorPool {
     this.idle.delete(key);
     if (known && !known.cursor.source.error) return known;
     if (known) this.discard(known);
+    const place = `${owner.id}/${queue}`;
+    this.discardPredecessor(place);
     if (this.count >= LIMITS.heldPulls) this.evictOldest();
     let source = this.sources.get(owner);
     if (!source || source.error) this.sources.set(owner, (source = new CursorSource(this.deps, topic)));
     const cursor = new QueueCursor(source, queue);
     source.cursors.add(cursor);
     this.count++;
-    return { cursor, owner, key, usedAtMs: 0 };
+    const taken = { cursor, owner, key, usedAtMs: 0 };
+    if (owner !== topic) this.newest.set(place, taken);
+    return taken;
   }
 
   putBack(taken: TakenCursor): void {
@@ -57,6 +65,15 @@ export class CursorPool {
     while ((this.idle.values().next().value?.usedAtMs ?? Infinity) <= beforeMs) this.evictOldest();
   }
 
+  /** Once a queue has changed hands, what is read ahead for its last member only takes from the others' share. */
+  private discardPredecessor(place: string): void {
+    const last = this.newest.get(place);
+    if (!last || this.idle.get(last.key) !== last) return;
+    if (last.usedAtMs > this.deps.clock.monotonicMs() - HANDED_OVER_MS) return;
+    this.idle.delete(last.key);
+    this.discard(last);
+  }
+
   private evictOldest(): void {
     const [oldest] = this.idle.values();
     if (!oldest) throw atShardLimit(this.deps.state.shard, LIMITS.heldPulls, "pulls waiting");
@@ -64,8 +81,11 @@ export class CursorPool {
     this.discard(oldest);
   }
 
-  private discard({ cursor, owner }: TakenCursor): void {
+  private discard(taken: TakenCursor): void {
+    const { cursor, owner } = taken;
     const { source } = cursor;
+    const place = `${owner.id}/${cursor.queue}`;
+    if (this.newest.get(place) === taken) this.newest.delete(place);
     cursor.restartAt(0);
     source.cursors.delete(cursor);
     this.count--;

@@ -8,6 +8,7 @@ import {
 } from "../../../../gen/gantry/peer/v1/offsets_pb.js";
 import { deliveryOptionsOf, expiryOf } from "../../../common/model/encoding/delivery-options.js";
 import { varintBytes } from "../../../common/model/encoding/wire.js";
+import { retainBuffer } from "../../../common/util/buffer-pool.js";
 import type { Clock } from "../../../common/util/clock.js";
 import { stretchesOf } from "../../state/jumps.js";
 import { hasDeliveryOptions, type StoredMessage } from "../../state/records/run.js";
@@ -24,6 +25,8 @@ export interface FetchRules {
   isPaused(): boolean;
   /** The first offset from this one on that is worth reading. */
   skip(offset: number): number;
+  /** Up to where every message from this one on is wanted and permitted, so that none needs a look. */
+  takesAllUntil(offset: number): number;
   wants(message: StoredMessage): boolean;
   /** Asked last, for each message. False if the group's limits hold it back. */
   permits(offset: number): boolean;
@@ -41,9 +44,10 @@ export class Fetch {
   private readonly runs: FetchedRun[] = [];
   private readonly expired: number[] = [];
   private bytes: number = 0;
-  /** The first and the last message of the run that is being gathered. */
+  /** The first message of the run that is being gathered, and where its offsets and its bytes end. */
   private first: StoredMessage | undefined;
-  private last: StoredMessage | undefined;
+  private runEnd: number = 0;
+  private runBytesEnd: number = 0;
   /** Set once the group's limits have held a message back. */
   private permitDeadlineMs: number | undefined;
 
@@ -95,12 +99,14 @@ export class Fetch {
         continue;
       }
       if (this.count > 0 && this.bytes + found.end - found.start > this.read.maxBytes) break;
-      if (rules.wants(found)) {
-        if (this.hasExpired(found)) this.expired.push(found.offset);
-        else if (rules.permits(found.offset)) this.add(found);
-        else return this.stopForPermit();
-      }
-      this.next++;
+      // A message's bytes are those of its run.
+      const mayExpire = hasDeliveryOptions({ record: found.bytes });
+      const until = mayExpire ? found.offset : rules.takesAllUntil(found.offset);
+      if (until > found.offset) this.add(found, until);
+      else if (!rules.wants(found)) this.next++;
+      else if (mayExpire && this.hasExpired(found)) this.expired.push(this.next++);
+      else if (rules.permits(found.offset)) this.add(found, found.offset + 1);
+      else return this.stopForPermit();
     }
     return false;
   }
@@ -116,26 +122,30 @@ export class Fetch {
     return false;
   }
 
-  private add(message: StoredMessage): void {
-    const { last } = this;
-    if (last && (last.bytes !== message.bytes || last.offset + 1 !== message.offset)) this.endRun();
+  /** Adds the message, and as many as fit of those that follow it in its run, below `until`. */
+  private add(message: StoredMessage, until: number): void {
+    const { bytes, start, offset } = message;
+    const { maxMessages, maxBytes } = this.read;
+    if (this.first && (this.first.bytes !== bytes || this.runEnd !== offset)) this.endRun();
+    const last = this.cursor.lastThatFits(Math.min(until, offset + maxMessages - this.count), maxBytes - this.bytes);
+    // The cursor lets go of a run as soon as it has passed it.
+    if (!this.first) retainBuffer(bytes);
     this.first ??= message;
-    this.last = message;
-    this.count++;
-    this.bytes += message.end - message.start;
+    this.runEnd = this.next = last.offset + 1;
+    this.runBytesEnd = last.end;
+    this.count += this.next - offset;
+    this.bytes += last.end - start;
   }
 
   private hasExpired(message: StoredMessage): boolean {
-    // A message's bytes are those of its run.
-    if (!hasDeliveryOptions({ record: message.bytes })) return false;
     return expiryOf(deliveryOptionsOf(message), message.storedAtMs) <= this.clock.wallMs();
   }
 
   private endRun(): void {
     if (!this.first) return;
     const { bytes, start, end, offset: firstOffset, storedAtMs, epoch, serial: firstSerial } = this.first;
-    const messages = bytes.subarray(start - varintBytes(end - start), this.last!.end);
-    const count = this.last!.offset + 1 - firstOffset;
+    const messages = bytes.subarray(start - varintBytes(end - start), this.runBytesEnd);
+    const count = this.runEnd - firstOffset;
     this.runs.push({
       $typeName: FetchedRunSchema.typeName,
       firstOffset,
@@ -145,7 +155,7 @@ export class Fetch {
       messages,
       count,
     });
-    this.first = this.last = undefined;
+    this.first = undefined;
   }
 
   private answer(next: number, isMoved: boolean): Fetched {

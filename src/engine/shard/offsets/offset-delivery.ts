@@ -70,6 +70,10 @@ export class OffsetDelivery {
         restsOnProgress ||= next > from;
         return next;
       },
+      takesAllUntil: (from: number): number => {
+        if (group.passes !== passAll || progress.permits) return from;
+        return isPush ? subscription.queue(queue).passed.nextPresent(from) : Infinity;
+      },
       wants: (message): boolean => group.passes(message),
       permits: (at: number): boolean => progress.permits?.take(queue, at, wake) ?? true,
       permitWaitMs: Math.min(PERMIT_WAIT_MS, waitMsMax),
@@ -93,7 +97,8 @@ export class OffsetDelivery {
   readQueue(topic: TopicState, { read, filter }: ReadQueueRequest): Promise<Fetched> {
     const { queue, offset, member, waitMs } = read!;
     const taken = this.cursors.take(topic, topic, member, queue);
-    let passes: MessageFilter | undefined;
+    let compiled: MessageFilter | undefined;
+    const passes = (): MessageFilter => (compiled ??= this.filterOf(taken, filter));
     const rules: FetchRules = {
       // The consumer's offset is from another topic of this name, or from another broker.
       movedTo: (): number | undefined => (offset > topic.queue(queue).next ? topic.queue(queue).earliest : undefined),
@@ -101,7 +106,8 @@ export class OffsetDelivery {
       permits: (): boolean => true,
       permitWaitMs: 0,
       skip: (from: number): number => from,
-      wants: (message): boolean => (passes ??= this.filterOf(taken, filter))(message),
+      takesAllUntil: (from: number): number => (passes() === passAll ? Infinity : from),
+      wants: (message): boolean => passes()(message),
       expired: (): void => undefined,
       passesDamage: (start: number, end: number): boolean => {
         const place = { topic: topic.name, queue, from: start, through: end - 1 };

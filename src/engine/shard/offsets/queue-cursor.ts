@@ -3,6 +3,7 @@
  * while their feed keeps room for more, and copy the rest. So a consumer that stops asking holds up no other queue. The
  * copies count towards the broker's budget too.
  */
+import { WireReader } from "../../../common/model/encoding/wire.js";
 import type { GantryError } from "../../../common/model/errors.js";
 import { Fifo } from "../../../common/util/fifo.js";
 import { type Run, RunCursor, runEnd, type StoredMessage } from "../../state/records/run.js";
@@ -14,9 +15,11 @@ import { RUN_OVERHEAD_BYTES } from "../reader/run-cache.js";
 import type { RunConsumer, RunFeed, RunRequest, RunSupply } from "../reader/run-feed.js";
 
 /** A cursor with less than this left asks for more. */
-const READ_AHEAD_BYTES = 128 * 1024;
+const READ_AHEAD_BYTES = 256 * 1024;
 
 type KeptRun = Run & { readonly isCopy?: true };
+
+const reader = new WireReader(Buffer.alloc(0));
 
 function copiesOf(runs: readonly Run[]): KeptRun[] {
   const copy = Buffer.concat(runs.map(({ record }) => record));
@@ -65,6 +68,21 @@ export class QueueCursor {
     return this.current;
   }
 
+  /** Of the stretch that starts with the last message that `at` gave, and ends within its run, `until` and `bytesMax`. */
+  lastThatFits(until: number, bytesMax: number): Pick<StoredMessage, "offset" | "end"> {
+    const { current } = this;
+    const { run } = this.walker!;
+    const { length } = run.record;
+    const endMax = current!.start + bytesMax;
+    if (runEnd(run) <= until && length <= endMax) return { offset: runEnd(run) - 1, end: length };
+    let { offset, end } = current!;
+    for (reader.reset(run.record, end, length); offset + 1 < until && end < length; offset++, end = reader.at) {
+      reader.delimited();
+      if (reader.at > endMax) break;
+    }
+    return { offset, end };
+  }
+
   /** Asks the reader for what follows, unless it has done so. */
   ask(): void {
     this.source.keepFeedOpen();
@@ -92,6 +110,7 @@ export class QueueCursor {
     for (const run of mayHold ? runs.slice(kept.length) : runs) source.feed.release(run);
     this.suppliedTo = cut < 0 ? next : Math.max(this.suppliedTo, runs[cut]!.firstOffset);
     this.request = undefined;
+    if (!this.wake && cut < 0) this.rest();
     this.wake?.();
   }
 
@@ -128,6 +147,7 @@ export class QueueCursor {
 /** The feed and the memory that the cursors of one group share, or of a topic's readers without a group. */
 export class CursorSource implements RunConsumer {
   readonly cursors: Set<QueueCursor> = new Set();
+  readonly retainsBuffers: boolean = true;
   readonly copies: CopyAccount;
   /** Why it reads no more. */
   error: unknown;

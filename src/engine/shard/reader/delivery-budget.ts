@@ -8,6 +8,7 @@
  * - No consumer keeps others waiting for long: runs that it does not take are dropped, and runs that it holds are
  *   reclaimed. It is not cut off, and reads them again when it moves on.
  */
+import { releaseBuffer } from "../../../common/util/buffer-pool.js";
 import type { Clock, Timer } from "../../../common/util/clock.js";
 import { Fifo } from "../../../common/util/fifo.js";
 import { CopyPool } from "./copy-pool.js";
@@ -18,7 +19,7 @@ const MIB = 1024 * 1024;
 const BYTES_MAX = 64 * MIB;
 const COPIES_SHARE = 3 / 8;
 /** What one consumer may hold, when there are very many and when there are few. */
-const SHARE_BYTES = { min: 64 * 1024, max: 4 * MIB };
+const SHARE_BYTES = { min: 64 * 1024, max: 8 * MIB };
 /** Blocks that every consumer has had are kept up to this size, for those who come back to a message. */
 const SPENT_BYTES_MAX = 2 * MIB;
 /** The same for blocks that were read for retries. Without a limit, an outage's retries would fill the whole budget. */
@@ -207,6 +208,8 @@ export class DeliveryBudget {
     this.usedBytes -= block.bytes;
     // A run that a consumer still refers to must not keep the others alive.
     block.runs.length = 0;
+    if (block.buffer) releaseBuffer(block.buffer);
+    block.buffer = undefined;
   }
 
   private startReads(): void {

@@ -8,7 +8,7 @@ import type { RunConsumer, RunFeed, RunRequest, RunSupply } from "./run-feed.js"
 import type { TurnTaker } from "./turn-queue.js";
 
 /** One answer is about this large at most, so that a consumer's queues advance together. */
-const SUPPLY_BYTES = 256 * 1024;
+const SUPPLY_BYTES = 512 * 1024;
 /** More answers than this wait for the next turn. */
 const TURN_SUPPLIES_MAX = 512;
 
@@ -183,6 +183,7 @@ export class Feed implements RunFeed, Taker, TurnTaker, Holder {
   private hold(run: CachedRun, isPassing: boolean): void {
     const { budget } = this.host;
     budget.pin(run, isPassing);
+    if (!this.consumer.retainsBuffers) run.block.buffer = undefined;
     this.held.set(run.block, (this.held.get(run.block) ?? 0) + 1);
     this.heldBytes += run.record.length + RUN_OVERHEAD_BYTES;
     this.activeAtMs = budget.turns.nowMs;

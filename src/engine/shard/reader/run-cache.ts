@@ -9,6 +9,8 @@ const SPARE_SLOTS_MAX = 32;
 export class Block {
   readonly runs: CachedRun[] = [];
   bytes: number = 0;
+  /** Goes back to the pool when the block is freed. Undefined if some consumer may go on using the bytes. */
+  buffer: Buffer | undefined;
   /** How many times its runs are held by consumers. */
   pins: number = 0;
   /** Runs that no consumer has been handed yet. */

@@ -21,7 +21,7 @@ export interface RunSupply {
   readonly request: RunRequest;
   /**
    * In order. The first may start below `from`, and the last may end above `until`. Other consumers share these bytes,
-   * which are never changed or reused.
+   * which are never changed, and reused only as `RunConsumer.retainsBuffers` allows.
    */
   readonly runs: readonly Run[];
   /** Above `from`, and at most `until`. Offsets in `[from, next)` that no run has are removed or damaged. */
@@ -31,6 +31,8 @@ export interface RunSupply {
 }
 
 export interface RunConsumer {
+  /** It calls `retainBuffer` for any bytes that it uses after releasing their run. Otherwise they are never reused. */
+  readonly retainsBuffers?: boolean;
   /**
    * The consumer's turn, with the answers that have come since its last. It should stop once `RunFeed.isTurnOver` is
    * set, and call `requestTurn` if work is left.

@@ -209,12 +209,7 @@ export class Scanner {
       return queue !== undefined && scan.wants(queue, place, mayReadAhead) && homes.push(queue) > 0;
     };
     // If the error lasts, the tickets' own reads meet it and report it.
-    const {
-      records,
-      unusedBytes = 0,
-      next,
-      prefetched,
-    } = await reader
+    const { records, buffer, next, prefetched } = await reader
       .onward(position, end, select, { prefetched: scan.prefetched, limit: this.prefetchLimit(scan) })
       .catch((): Onward => ({ records: [], next: position }));
     scan.prefetched = prefetched;
@@ -223,7 +218,8 @@ export class Scanner {
     for (let index = 0; index < records.length; index++)
       homes[index]!.enclose(readRunOf(records[index]!, homes[index]!.topic.state.id), block);
     const keptBytes = block.bytes;
-    block.bytes += unusedBytes;
+    block.buffer = buffer;
+    if (buffer) block.bytes += records.reduce((unused, { length }) => unused - length, buffer.length);
     keepBlock(budget, block, scan);
     budget.readBytes += next - position;
     scan.stepEnd = undefined;

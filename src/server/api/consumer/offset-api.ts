@@ -35,7 +35,7 @@ type Fields<Method extends keyof typeof Offsets.method> = Omit<
   "$typeName" | "group" | "groupName"
 >;
 
-/** `runs` has the messages as they are stored. */
+/** `runs` has the messages as they are stored. A caller that is done with them may `releaseBuffer` each, once. */
 export interface FetchedMessages extends Omit<Fetched, "$typeName"> {
   readonly shard: number;
 }

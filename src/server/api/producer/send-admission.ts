@@ -16,16 +16,15 @@ export interface SendRequest extends Demand {
 }
 
 /** Throws BROKER_BUSY to refuse. With no quota to wait for, `store` starts before this returns, which keeps sends in order. */
-export async function admitSend<Result>(
+export function admitSend<Result>(
   quotas: Quotas,
   budget: SendBudget,
   request: SendRequest,
   store: () => Promise<Result>,
 ): Promise<Result> {
   const turn = quotas.pace(request.principal, request);
-  if (turn) {
-    request.onQuotaWait?.(turn);
-    await turn;
-  }
-  return budget.holding(request.client, costOf(request.bytes, request.messages), store);
+  const hold = (): Promise<Result> => budget.holding(request.client, costOf(request.bytes, request.messages), store);
+  if (!turn) return hold();
+  request.onQuotaWait?.(turn);
+  return turn.then(hold);
 }

@@ -9,6 +9,7 @@ import type { SendOutcome } from "../../../common/model/encoding/send-results.js
 export const BATCH_MESSAGES_MAX = 256;
 
 interface Batch {
+  readonly key: string;
   readonly principal: Principal;
   readonly topic: string;
   readonly messages: IncomingMessage[];
@@ -34,6 +35,7 @@ export function mayShareBatch(send: Send): send is Send & { messages: IncomingMe
  */
 export class SendBatcher {
   private open: Map<string, Batch> = new Map();
+  private last: Batch | undefined;
 
   constructor(
     private readonly producer: Pick<ProducerApi, "send">,
@@ -42,7 +44,12 @@ export class SendBatcher {
 
   /** The messages stay together in one batch. */
   send(principal: Principal, topic: string, messages: readonly IncomingMessage[]): Promise<SendOutcome[]> {
-    const key = `${principal.credential ?? principal.name}/${topic}`;
+    const { last } = this;
+    // Building and hashing a key costs as much as the rest of this method.
+    const key =
+      last?.principal === principal && last.topic === topic
+        ? last.key
+        : `${principal.credential ?? principal.name}/${topic}`;
     const bytes = totalBytes(messages);
     if (this.open.size === 0) this.clock.after(0, (): void => this.flush());
     let batch = this.open.get(key);
@@ -52,8 +59,9 @@ export class SendBatcher {
       batch.bytes + bytes > LIMITS.requestBytes
     ) {
       if (batch) void this.store(batch);
-      this.open.set(key, (batch = { principal, topic, messages: [], answers: [], bytes: 0 }));
+      this.open.set(key, (batch = { key, principal, topic, messages: [], answers: [], bytes: 0 }));
     }
+    this.last = batch;
     const end = batch.messages.push(...messages);
     batch.bytes += bytes;
     return new Promise((answer: (outcomes: SendOutcome[]) => void): void => {
@@ -65,6 +73,7 @@ export class SendBatcher {
     for (const batch of this.open.values()) void this.store(batch);
     // A cleared Map would keep its batches alive until the next full collection.
     this.open = new Map();
+    this.last = undefined;
   }
 
   private async store({ principal, topic, messages, answers }: Batch): Promise<void> {

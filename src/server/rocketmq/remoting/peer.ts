@@ -1,4 +1,5 @@
 import type { Command, Content } from "./wire/command.js";
+import type { Literal } from "./wire/output-buffer.js";
 
 /** An IP address and a port. */
 export interface Host {
@@ -7,7 +8,7 @@ export interface Host {
   /** As records and offset ids hold it: 4 or 16 bytes of address, and an i32 port. */
   readonly bytes: Buffer;
   /** The same bytes in upper-case hex. */
-  readonly hex: string;
+  readonly hex: Literal;
 }
 
 /** A client's connection, as handlers see it. One connection carries all the groups of a client instance. */

@@ -6,6 +6,7 @@ import type { Peer } from "./peer.js";
 import type { Command, Fields } from "./wire/command.js";
 
 const GO_VERSION = 317;
+const ZERO = 0x30;
 const INTEGER = /^-?\d{1,19}$/;
 export const CLIENT_HINT = "Use one of RocketMQ's clients.";
 
@@ -38,7 +39,11 @@ export class Request {
 
   /** Exact up to 2^53. Without `fallback` the field is required. */
   integer(name: string, fallback?: number): number {
-    return fallback !== undefined && !this.fields[name] ? fallback : Number(this.digits(name));
+    const value = this.fields[name];
+    // Most are one digit, and every send has six of them.
+    const digit = value?.length === 1 ? value.charCodeAt(0) - ZERO : -1;
+    if (digit >= 0 && digit <= 9) return digit;
+    return fallback !== undefined && !value ? fallback : Number(this.digits(name));
   }
 
   bigint(name: string): bigint {

@@ -1,4 +1,5 @@
 /** Answers pulls: of a group's queue, of a queue without a group, and of the retry topic. */
+import { releaseBuffer } from "../../../../common/util/buffer-pool.js";
 import type { FetchedMessages, QueueReadInit } from "../../../api/consumer/offset-api.js";
 import { Rejection } from "../errors.js";
 import { offsetIdOf } from "../messages/hosts.js";
@@ -30,7 +31,8 @@ type Outcome = Pick<FetchedMessages, "next" | "earliest" | "end" | "isMoved">;
 
 function answerOf(offset: number, { next, earliest, end, isMoved }: Outcome, records?: RecordWriter): Answer {
   const fields = { nextBeginOffset: next, minOffset: earliest, maxOffset: end, suggestWhichBrokerId: 0 };
-  if (records) return { fields, body: records.finish(), sent: () => records.recycle() };
+  const body = records?.finish();
+  if (body) return { fields, body, sent: () => releaseBuffer(body) };
   const code = isMoved ? RESPONSE.pullOffsetMoved : next > offset ? RESPONSE.pullAgain : RESPONSE.pullNothingNew;
   return { code, fields };
 }
@@ -127,6 +129,7 @@ export class Pulls {
     if (!peer.hasRoom()) return answerOf(offset, { ...fetched, next: offset });
     const writer = new RecordWriter(peer.storeHost);
     writer.addRuns(shard, queue, runs, { topic: fields.topic!, namesOriginal: true });
+    for (const { messages } of runs) releaseBuffer(messages);
     return answerOf(offset, fetched, writer);
   }
 

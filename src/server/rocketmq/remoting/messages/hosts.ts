@@ -1,8 +1,8 @@
 /** Hosts, physical offsets and offset ids, as records hold them. */
 import { isIP, SocketAddress } from "node:net";
-import { wordsOf } from "../../../../common/model/encoding/wire.js";
 import { formatAddress } from "../../../../common/rpc/address.js";
 import type { Host } from "../peer.js";
+import { Literal, OutputBuffer } from "../wire/output-buffer.js";
 
 export const HOST_V4_BYTES = 8;
 const HOST_V6_BYTES = 20;
@@ -10,6 +10,8 @@ const ANY_ADDRESS = "0.0.0.0";
 const OFFSET_BITS = 48n;
 const PHYSICAL_OFFSET_DIGITS = 16;
 const NO_OFFSET = 2 ** 48 - 1;
+const WORD = 2 ** 32;
+const COMMA = 0x2c;
 
 /** The two upper-case hex digits of each byte. */
 const HEX_PAIRS: Uint16Array = Uint16Array.from({ length: 256 }, (_, byte) =>
@@ -38,7 +40,7 @@ export function hostOf(address: string, port: number, fallback: string = ANY_ADD
   if (family === 6) ipv6Groups(ip).forEach((group, index) => bytes.writeUInt16BE(group, 2 * index));
   else bytes.set(ip.split(".").map(Number));
   bytes.writeUInt16BE(port & 0xffff, bytes.length - 2);
-  return { text: formatAddress({ host: ip, port }), bytes, hex: bytes.toString("hex").toUpperCase() };
+  return { text: formatAddress({ host: ip, port }), bytes, hex: new Literal(bytes.toString("hex").toUpperCase()) };
 }
 
 /** Clients treat a physical offset as opaque, so it holds the real queue (16 bits) and offset (48). */
@@ -51,22 +53,26 @@ export function placeOfPhysicalOffset(physicalOffset: bigint): { queue: number; 
  * An offset id for each place, with commas between: the store host and the physical offset, in upper-case hex. An
  * offset of -1, for none, gives an id that finds nothing.
  */
-export function offsetIdsOf({ hex }: Host, places: readonly { queue: number; offset: number }[]): string {
-  const idBytes = hex.length + PHYSICAL_OFFSET_DIGITS + 1;
-  const text = Buffer.allocUnsafe(places.length * idBytes).fill(hex.padEnd(idBytes, ","));
-  const words = wordsOf(text);
-  let at = hex.length;
+export function writeOffsetIds(
+  out: OutputBuffer,
+  { hex }: Host,
+  places: readonly { queue: number; offset: number }[],
+): void {
+  out.makeRoom(places.length * (hex.length + PHYSICAL_OFFSET_DIGITS + 1));
   for (const place of places) {
     const offset = place.offset < 0 ? NO_OFFSET : place.offset;
-    words.setInt32(at, hexWordOf(place.queue));
-    words.setInt32(at + 4, hexWordOf(Math.floor(offset / 2 ** 32)));
-    words.setInt32(at + 8, hexWordOf(offset >>> 16));
-    words.setInt32(at + 12, hexWordOf(offset));
-    at += idBytes;
+    out.literal(hex);
+    out.int32(hexWordOf(place.queue));
+    out.int32(hexWordOf(Math.floor(offset / WORD)));
+    out.int32(hexWordOf(offset >>> 16));
+    out.int32(hexWordOf(offset));
+    out.byte(COMMA);
   }
-  return text.toString("latin1", 0, text.length - 1);
+  out.at--;
 }
 
 export function offsetIdOf(storeHost: Host, queue: number, offset: number): string {
-  return offsetIdsOf(storeHost, [{ queue, offset }]);
+  const out = new OutputBuffer();
+  writeOffsetIds(out, storeHost, [{ queue, offset }]);
+  return out.take().toString("latin1");
 }

@@ -1,4 +1,6 @@
 /** A message's properties travel as `name 0x01 value 0x02`, repeated. Some of them are RocketMQ's own. */
+import { Backing } from "../../../../common/model/encoding/wire.js";
+import type { OutputBuffer } from "../wire/output-buffer.js";
 
 export const NAME_END = "\x01";
 export const VALUE_END = "\x02";
@@ -62,6 +64,29 @@ export function parseProperties(text: string): Map<string, string> {
 /** Whether one of these four bytes is below 3. */
 export function mayHoldSeparator(word: number): boolean {
   return ((word - 0x03030303) & ~word & 0x80808080) !== 0;
+}
+
+const sources = new Backing();
+
+/** Copies a name or a value, a word at a time. False if it holds a separator. */
+export function copyText(out: OutputBuffer, source: Buffer, start: number, end: number, separator: number): boolean {
+  const { bytes, words } = out;
+  const from = sources.wordsOf(source);
+  let { at } = out;
+  let index = start;
+  for (; index + 4 <= end; index += 4, at += 4) {
+    const word = from.getInt32(index, true);
+    if (mayHoldSeparator(word)) break;
+    words.setInt32(at, word, true);
+  }
+  for (; index < end; index++) {
+    const byte = source[index]!;
+    if (byte === NAME_END_BYTE || byte === VALUE_END_BYTE) return false;
+    bytes[at++] = byte;
+  }
+  bytes[at] = separator;
+  out.at = at + 1;
+  return true;
 }
 
 export function hasSeparator(text: string): boolean {

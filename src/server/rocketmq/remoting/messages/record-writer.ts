@@ -1,9 +1,5 @@
 /**
- * Writes stored messages as the records that pulls, pops, lookups and check-backs carry. Big-endian:
- *
- *     i32 size, i32 magic, i32 0 for the body's CRC, i32 queue, i32 flag, i64 offset, i64 physical offset, i32 sysFlag,
- *     i64 born time, born host, i64 store time, store host, i32 reconsume times, i64 0,
- *     i32 length + body, i8 length + topic, i16 length + properties
+ * Writes stored messages as records.
  *
  * The Java client silently skips a malformed record and all behind it, so every message must give a well-formed one.
  */
@@ -11,7 +7,7 @@ import { deflateSync } from "node:zlib";
 import type { FetchedRun } from "../../../../../gen/gantry/peer/v1/offsets_pb.js";
 import { type ReceivedMessage, ReceivedMessageSchema } from "../../../../../gen/gantry/v1/message_pb.js";
 import { MAP_KEY_TAG } from "../../../../common/model/encoding/message-scan.js";
-import { asBuffer, WireReader } from "../../../../common/model/encoding/wire.js";
+import { asBuffer, WireReader, wordsOf } from "../../../../common/model/encoding/wire.js";
 import { invariant } from "../../../../common/model/errors.js";
 import { formatMessageId, type MessageId } from "../../../../common/model/ids.js";
 import { encode } from "../../../../common/rpc/codec.js";
@@ -19,8 +15,10 @@ import { Span } from "../../origin.js";
 import { CLUSTER_NAME } from "../names.js";
 import type { Host } from "../peer.js";
 import { SYS_FLAG } from "../wire/codes.js";
+import { Literal, OutputBuffer, setInt64 } from "../wire/output-buffer.js";
 import { HOST_V4_BYTES, hostOf } from "./hosts.js";
 import {
+  copyText,
   formatReplyAddress,
   NAME_END,
   NAME_END_BYTE,
@@ -29,7 +27,8 @@ import {
   VALUE_END,
   VALUE_END_BYTE,
 } from "./properties.js";
-import { Literal, RecordBuffer, setInt64 } from "./record-buffer.js";
+import { AT, MAGIC, PROPERTY_BYTES_MAX, setOffsets, TOPIC_BYTES_MAX } from "./record-layout.js";
+import { RecordPattern } from "./record-pattern.js";
 import { StoredFields } from "./stored-fields.js";
 
 /** What a record says beside the stored message. Its physical offset always names the real queue and offset. */
@@ -50,23 +49,7 @@ export interface Delivery {
   readonly sysFlag?: number | undefined;
 }
 
-const MAGIC = 0xdaa320a7;
-/** Where a record's first fields are. The later ones follow a host, whose size varies. */
-const AT = {
-  magic: 4,
-  crc: 8,
-  queue: 12,
-  flag: 16,
-  offset: 20,
-  physicalOffset: 28,
-  sysFlag: 36,
-  bornTime: 40,
-  bornHost: 48,
-} as const;
 const FIXED_BYTES = 128;
-/** Java reads both lengths as signed. */
-const TOPIC_BYTES_MAX = 127;
-const PROPERTY_BYTES_MAX = 32_767;
 /** Room for the names of the record's own properties, and for their values that are numbers, Gantry's id or a topic. */
 const SPARE_PROPERTY_BYTES = 512;
 const USUAL_PROPERTY_BYTES = 24;
@@ -107,6 +90,7 @@ interface BornHost {
 }
 
 const stored = new StoredFields();
+const pattern = new RecordPattern();
 const reader = new WireReader(Buffer.alloc(0));
 const runReader = new WireReader(Buffer.alloc(0));
 const [entryName, entryValue] = [new Span(), new Span()];
@@ -149,7 +133,7 @@ function bornHostIn(source: Buffer, { start, end }: Span): Literal {
 /** One response's body. */
 export class RecordWriter {
   count: number = 0;
-  private readonly out: RecordBuffer = new RecordBuffer();
+  private readonly out: OutputBuffer = new OutputBuffer();
   private readonly storeHost: Literal;
   /** Properties of the current record that the protocol cannot carry. */
   private omitted: number = 0;
@@ -163,13 +147,9 @@ export class RecordWriter {
     return this.out.at;
   }
 
+  /** The caller may release it, once it is sent. */
   finish(): Buffer {
-    return this.out.bytes.subarray(0, this.out.at);
-  }
-
-  /** What `finish` gave has been sent, so its memory can be used again. */
-  recycle(): void {
-    this.out.recycle();
+    return this.out.take();
   }
 
   add(message: ReceivedMessage, delivery: Delivery): void {
@@ -184,6 +164,7 @@ export class RecordWriter {
     this.out.makeRoom(usualBytesOf(runs, texts));
     for (const { messages, firstOffset, storedAtMs, epoch, firstSerial } of runs) {
       const source = asBuffer(messages);
+      const words = wordsOf(source);
       runReader.reset(source, 0, source.length);
       for (let index = 0; runReader.at < source.length; index++) {
         const start = runReader.delimited();
@@ -193,6 +174,9 @@ export class RecordWriter {
         stored.storedAtMs = storedAtMs;
         stored.attempt = 0;
         this.write(source, runReader.at - start, delivery, texts, { shard, epoch, serial: firstSerial + index });
+        const copies = pattern.repeat(this.out, runReader, words, start, queue, firstOffset + index);
+        this.count += copies;
+        index += copies;
       }
     }
   }
@@ -213,8 +197,7 @@ export class RecordWriter {
     words.setInt32(recordStart + AT.crc, 0);
     words.setInt32(recordStart + AT.queue, delivery.queueId ?? queue);
     words.setInt32(recordStart + AT.flag, origin.flag);
-    setInt64(words, recordStart + AT.offset, delivery.queueOffset ?? offset, 0);
-    setInt64(words, recordStart + AT.physicalOffset, offset, queue * 0x10000);
+    setOffsets(words, recordStart, delivery.queueOffset ?? offset, queue, offset);
     words.setInt32(recordStart + AT.sysFlag, sysFlag);
     setInt64(words, recordStart + AT.bornTime, Math.max(origin.bornAtMs || storedAtMs, delivery.bornAtMsMin ?? 0), 0);
     out.at = recordStart + AT.bornHost;
@@ -226,6 +209,7 @@ export class RecordWriter {
     out.int32(body.length || PACKED_EMPTY_BODY.length);
     if (body.length === 0) out.literal(PACKED_EMPTY_BODY);
     else out.copy(source, body.start, body.end);
+    pattern.start(out, recordStart, body);
     out.byte(texts.topic.length);
     out.literal(texts.topic);
     const propertiesStart = (out.at += 2);
@@ -247,7 +231,10 @@ export class RecordWriter {
     for (let index = 0; index < properties.length; index += 2)
       this.copyProperty(source, properties[index]!, properties[index + 1]!, limit);
     if (clientId.length > 0 || !id) this.pair(NAMES.id, source, clientId.length > 0 ? clientId : stored.id);
-    else this.asciiPair(NAMES.id, formatMessageId(id));
+    else {
+      this.asciiPair(NAMES.id, formatMessageId(id));
+      pattern.idEnd = pattern.placeInTail(this.out.at - 1);
+    }
     this.pair(NAMES.tag, source, tag);
     if (keys.length > 0) this.copyKeys(source, keys);
     this.pair(NAMES.orderKey, source, orderKey);
@@ -261,6 +248,7 @@ export class RecordWriter {
       this.out.literal(NAMES.original);
       this.out.decimal(stored.queue, COLON);
       this.out.decimal(stored.offset, VALUE_END_BYTE);
+      pattern.offsetEnd = pattern.placeInTail(this.out.at - 1);
     }
     this.out.literal(texts.properties);
     if (this.omitted > 0) this.numberPair(NAMES.omitted, this.omitted);
@@ -271,6 +259,7 @@ export class RecordWriter {
     const ownTopic = parseProperties(properties).get(PROPERTY.retryTopic) ?? topic;
     const ownId = id ? formatMessageId(id) : source.toString("latin1", stored.id.start, stored.id.end);
     this.asciiPair(NAMES.replyTo, formatReplyAddress(ownId, ownTopic));
+    pattern.isUnique = true;
   }
 
   private asciiPair(name: Literal, value: string): void {
@@ -282,7 +271,7 @@ export class RecordWriter {
     if (start === end) return;
     const before = this.out.at;
     this.out.literal(name);
-    if (!this.out.text(source, start, end, VALUE_END_BYTE)) this.omit(before);
+    if (!this.text(source, start, end, VALUE_END_BYTE)) this.omit(before);
   }
 
   private numberPair(name: Literal, value: number): void {
@@ -295,7 +284,7 @@ export class RecordWriter {
     this.out.literal(NAMES.keys);
     for (let index = 0; index < keys.length; index += 2) {
       const separator = index + 2 < keys.length ? SPACE : VALUE_END_BYTE;
-      if (!this.out.text(source, keys[index]!, keys[index + 1]!, separator)) return this.omit(before);
+      if (!this.text(source, keys[index]!, keys[index + 1]!, separator)) return this.omit(before);
     }
   }
 
@@ -308,12 +297,18 @@ export class RecordWriter {
     const before = this.out.at;
     const isCopied =
       before + entryName.length + entryValue.length + 2 <= limit &&
-      this.out.text(source, entryName.start, entryName.end, NAME_END_BYTE) &&
-      this.out.text(source, entryValue.start, entryValue.end, VALUE_END_BYTE);
+      this.text(source, entryName.start, entryName.end, NAME_END_BYTE) &&
+      this.text(source, entryValue.start, entryValue.end, VALUE_END_BYTE);
     if (!isCopied) this.omit(before);
   }
 
+  private text(source: Buffer, start: number, end: number, separator: number): boolean {
+    pattern.noteText(start, end, this.out.at);
+    return copyText(this.out, source, start, end, separator);
+  }
+
   private omit(propertyStart: number): void {
+    pattern.isUnique = true;
     this.out.at = propertyStart;
     this.omitted++;
   }

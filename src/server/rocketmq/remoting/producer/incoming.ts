@@ -12,6 +12,7 @@ import {
   MAP_KEY_TAG,
   MAP_VALUE_TAG,
   MESSAGE_TAGS,
+  movedMessage,
   scanMessage,
 } from "../../../../common/model/encoding/message-scan.js";
 import {
@@ -20,7 +21,14 @@ import {
   SENDER_ID_BYTES_MAX,
   SENDER_ID_MARK,
 } from "../../../../common/model/encoding/origin.js";
-import { copyBytes, copyWords, delimitedBytes, wordsOf, writeVarint } from "../../../../common/model/encoding/wire.js";
+import {
+  copyBytes,
+  copyWords,
+  delimitedBytes,
+  sameBytes,
+  wordsOf,
+  writeVarint,
+} from "../../../../common/model/encoding/wire.js";
 import { LIMITS } from "../../../../common/model/limits.js";
 import { invalidField } from "../../../api/checks.js";
 import { writeOrigin } from "../../origin.js";
@@ -38,6 +46,10 @@ const OWN_BYTES_MAX = 160;
 const PROPERTY_GROWTH_MAX = 2;
 const QUEUE_MAX = 2 ** 31;
 const SPACE = 0x20;
+/** Small requests share a buffer of this size, since one each costs more than encoding a message. */
+const SHARED_BYTES = 64 * 1024;
+/** With a body this small, no message is past the limit of its size. */
+const SMALL_BODY_BYTES = 1024 * 1024;
 
 const originWriter = new FieldWriter();
 
@@ -65,13 +77,38 @@ function originRestOf(sender: Host, bornAtMs: number, flag: number): OriginRest 
   return (lastRest = { sender, bornAtMs, flag, length: rest.length, words: wordsOf(rest) });
 }
 
+class Target {
+  readonly bytes: Buffer;
+  readonly words: DataView;
+  taken: number = 0;
+
+  constructor(size: number) {
+    this.bytes = Buffer.allocUnsafe(size);
+    this.words = wordsOf(this.bytes);
+  }
+}
+
+let shared = new Target(0);
+
+function targetFor(bytes: number): Target {
+  if (bytes > SHARED_BYTES / 4) return new Target(bytes);
+  if (shared.taken + bytes > shared.bytes.length) shared = new Target(SHARED_BYTES);
+  return shared;
+}
+
 /** Encodes the entries of one request, end to end in one buffer. */
 class Encoder {
   private readonly target: Buffer;
   private readonly targetWords: DataView;
   private readonly textWords: DataView;
   private readonly keysMax: number;
-  private at: number = 0;
+  private readonly space: Target;
+  private at: number;
+  /** The last entry and its message, and where the message has its id and the fields that follow its body. */
+  private lastEntry: Entry | undefined;
+  private last: IncomingMessage | undefined;
+  private lastRest: number = 0;
+  private lastId: number = 0;
   private idStart: number = 0;
   private idEnd: number = 0;
   /** The current entry's delay and priority, by property. Most entries have neither. */
@@ -85,8 +122,10 @@ class Encoder {
     for (const { bodyStart, bodyEnd, textStart, textEnd } of send.entries) {
       bytes += OWN_BYTES_MAX + (bodyEnd - bodyStart) + PROPERTY_GROWTH_MAX * (textEnd - textStart);
     }
-    this.target = Buffer.allocUnsafe(bytes);
-    this.targetWords = wordsOf(this.target);
+    this.space = targetFor(bytes);
+    this.target = this.space.bytes;
+    this.targetWords = this.space.words;
+    this.at = this.space.taken;
     this.textWords = wordsOf(send.text);
     this.keysMax = send.topic.endsWith(TRACE_TOPIC) ? LIMITS.lookupKeys : Infinity;
   }
@@ -94,17 +133,54 @@ class Encoder {
   encode(entry: Entry): IncomingMessage {
     const { target, at: start, send } = this;
     const { bodyStart, bodyEnd } = entry;
-    this.idStart = this.idEnd = 0;
-    this.numbers = undefined;
     if (bodyEnd > bodyStart) {
       this.number(MESSAGE_TAGS.body, bodyEnd - bodyStart);
       this.at = copyBytes(send.body, bodyStart, bodyEnd, target, this.at);
     }
+    const rest = this.at;
+    const message = this.repeatLast(entry, start) ?? this.encodeRest(entry, start);
+    this.space.taken = this.at = message.end;
+    this.lastEntry = entry;
+    this.lastRest = rest;
+    return (this.last = message);
+  }
+
+  private encodeRest(entry: Entry, start: number): IncomingMessage {
+    const { queue } = this.send;
+    this.idStart = this.idEnd = 0;
+    this.numbers = undefined;
     this.properties(entry);
     this.options();
-    if (send.queue >= 0) this.number(MESSAGE_TAGS.queue, Math.min(send.queue, QUEUE_MAX));
+    if (queue >= 0) this.number(MESSAGE_TAGS.queue, Math.min(queue, QUEUE_MAX));
     this.origin(entry.flag);
-    return scanMessage(target, start, this.at);
+    return scanMessage(this.target, start, this.at);
+  }
+
+  /** Entries mostly differ only in their bodies and ids. A copy of the last one's other fields needs no new check. */
+  private repeatLast(
+    { flag, bodyStart, bodyEnd, textStart, textEnd }: Entry,
+    start: number,
+  ): IncomingMessage | undefined {
+    const { lastEntry, last, textWords, target, at: rest } = this;
+    if (lastEntry?.flag !== flag || bodyEnd - bodyStart > SMALL_BODY_BYTES) return undefined;
+    const shift = textStart - lastEntry.textStart;
+    if (textEnd - lastEntry.textEnd !== shift) return undefined;
+    const idStart = this.idStart + shift;
+    const idEnd = this.idEnd + shift;
+    const changed = textStart + sameBytes(textWords, textStart, textStart - shift, textEnd - textStart);
+    if (changed < idStart || changed >= idEnd) return undefined;
+    if (idEnd + sameBytes(textWords, idEnd, this.idEnd, textEnd - idEnd) < textEnd) return undefined;
+    const { text } = this.send;
+    const id = rest + this.lastId - this.lastRest;
+    target.copyWithin(rest, this.lastRest, last!.end);
+    for (let at = changed; at < idEnd; at++) {
+      if (text[at] === VALUE_END_BYTE) return undefined;
+      target[id + at - idStart] = text[at]!;
+    }
+    this.idStart = idStart;
+    this.idEnd = idEnd;
+    this.lastId = id;
+    return movedMessage(last!, start, rest + last!.end - this.lastRest);
   }
 
   /** As `parseProperties` reads them. */
@@ -186,7 +262,7 @@ class Encoder {
     const { target, at } = this;
     for (let index = 0; index < SENDER_ID_MARK.length; index++) target[at + index] = SENDER_ID_MARK[index]!;
     target[at + SENDER_ID_MARK.length] = idBytes;
-    this.at = at + SENDER_ID_AT;
+    this.lastId = this.at = at + SENDER_ID_AT;
     this.copy(this.textWords, this.idStart, this.idEnd);
     this.copy(rest.words, 0, rest.length);
   }

@@ -4,10 +4,12 @@ import type { Receipt, SendOutcome } from "../../../../common/model/encoding/sen
 import { formatMessageId } from "../../../../common/model/ids.js";
 import { invalidField } from "../../../api/checks.js";
 import { SendBatcher } from "../../../api/producer/send-batcher.js";
-import { offsetIdOf, offsetIdsOf } from "../messages/hosts.js";
+import { offsetIdOf, writeOffsetIds } from "../messages/hosts.js";
 import { PROPERTY } from "../messages/properties.js";
 import type { Request } from "../request.js";
 import type { Answer, FrontContext } from "../service.js";
+import type { FieldValue } from "../wire/command.js";
+import type { OutputBuffer } from "../wire/output-buffer.js";
 import { toIncoming } from "./incoming.js";
 import { recallHandleOf } from "./recall.js";
 import { receiptsOf, type SendFlow } from "./send-flow.js";
@@ -15,9 +17,9 @@ import { propertiesOf, type SendRequest } from "./send-request.js";
 import type { Transactions } from "./transactions.js";
 
 /** The answer's fields, of which clients need all three. A half or delayed message has no offset yet. */
-export function placeOf({ peer }: Request, receipts: readonly Receipt[]): Record<string, string | number> {
+export function placeOf({ peer }: Request, receipts: readonly Receipt[]): Record<string, FieldValue> {
   const { queue, offset } = receipts[0]!;
-  const msgId = offsetIdsOf(peer.storeHost, receipts);
+  const msgId = (out: OutputBuffer): void => writeOffsetIds(out, peer.storeHost, receipts);
   return { msgId, queueId: queue, queueOffset: Math.max(0, offset) };
 }
 

@@ -6,6 +6,7 @@
  */
 import { GantryError } from "../../../../common/model/errors.js";
 import { REQUEST } from "./codes.js";
+import type { OutputBuffer } from "./output-buffer.js";
 
 export type Fields = Readonly<Record<string, string | undefined>>;
 
@@ -23,10 +24,13 @@ export interface Command {
   readonly headerBytes: number;
 }
 
+/** A function writes ASCII that needs no escapes, and makes room for it. */
+export type FieldValue = string | number | bigint | boolean | ((out: OutputBuffer) => void);
+
 /** What a sender chooses of a command. Values go out as text, and undefined ones are left out. */
 export interface Content {
   readonly remark?: string | undefined;
-  readonly fields?: Readonly<Record<string, string | number | bigint | boolean | undefined>> | undefined;
+  readonly fields?: Readonly<Record<string, FieldValue | undefined>> | undefined;
   readonly body?: Buffer | undefined;
   /** Called once the socket has no more use for the body. It may never be. */
   readonly sent?: (() => void) | undefined;
@@ -40,14 +44,10 @@ export const NO_BODY: Buffer = Buffer.alloc(0);
 const JSON_FORMAT = 0;
 const BINARY_FORMAT = 1;
 const BINARY_FIXED_BYTES = 13;
-/** RocketMQ 5.3.3. Clients turn features off for a server that seems old. */
-const SERVER_VERSION = 479;
 /** The binary header has 16 bits for a code, and pop's codes lose the rest. */
 const CUT_CODES: ReadonlyMap<number, number> = new Map(
   [REQUEST.pop, REQUEST.ack, REQUEST.changeInvisibleTime].map((code) => [code & 0xffff, code]),
 );
-/** Needs no escapes in JSON. For the ids of a large batch, this test costs far less than `JSON.stringify`. */
-const PLAIN_TEXT = /^[,-Z]*$/;
 
 export function notRemoting(what: string): GantryError {
   return new GantryError("INVALID_ARGUMENT", `The bytes are not RocketMQ's Remoting protocol: ${what}.`);
@@ -130,25 +130,6 @@ export function decodeCommand(bytes: Buffer, start: number, end: number): Comman
   if (format === JSON_FORMAT) return decodeJsonHeader(bytes.toString("utf8", headerStart, bodyStart), body);
   if (format === BINARY_FORMAT) return decodeBinaryHeader(bytes.subarray(headerStart, bodyStart), body);
   throw notRemoting(`${format} is not a header format`);
-}
-
-/** A frame up to its body. Every client reads JSON headers, whichever kind it writes. */
-export function encodeHead(code: number, opaque: number, flag: number, { remark, fields, body }: Content): Buffer {
-  let header = `{"code":${code},"language":"JAVA","version":${SERVER_VERSION},"opaque":${opaque},"flag":${flag}`;
-  if (remark) header += `,"remark":${JSON.stringify(remark)}`;
-  let pairs = "";
-  for (const name in fields) {
-    const value = fields[name];
-    if (value === undefined) continue;
-    pairs += `${pairs && ","}"${name}":${typeof value === "string" && !PLAIN_TEXT.test(value) ? JSON.stringify(value) : `"${value}"`}`;
-  }
-  header += `,"extFields":{${pairs}}}`;
-  const headerBytes = Buffer.byteLength(header);
-  const head = Buffer.allocUnsafe(PREFIX_BYTES + headerBytes);
-  head.writeInt32BE(4 + headerBytes + (body?.length ?? 0), 0);
-  head.writeInt32BE(headerBytes, 4);
-  head.write(header, PREFIX_BYTES);
-  return head;
 }
 
 /** A body of standard JSON. */

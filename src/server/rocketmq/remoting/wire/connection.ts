@@ -6,14 +6,15 @@ import type { HeldBytes, Holding } from "../../../../common/rpc/server/limits/he
 import type { Clock, Timer } from "../../../../common/util/clock.js";
 import { hostOf } from "../messages/hosts.js";
 import type { Host, Peer } from "../peer.js";
-import { type Command, type Content, encodeHead, FLAG } from "./command.js";
+import { type Command, type Content, FLAG } from "./command.js";
 import { FrameReader } from "./frame-reader.js";
+import { FrameWriter } from "./frame-writer.js";
 
 const MIB = 1024 * 1024;
 /** Past this much unsent, handlers are told that there is no room, and past twice that no request is read. */
 const ROOM_BYTES = 4 * MIB;
-/** Up to here, copying a turn's frames into one buffer costs less than writing each. */
-const JOIN_BYTES_MAX = 64 * 1024;
+/** This much is written without waiting for the turn's end, so that the client can start on it. */
+const FLUSH_BYTES = 64 * 1024;
 /** Counted in ticks, so that a server that was frozen does not take its clients for idle. */
 const TICK_MS = 10_000;
 /** Two minutes, as in RocketMQ. Clients ask for routes and send heartbeats every 30 s. */
@@ -54,9 +55,8 @@ export class Connection implements Peer {
   private unfinishedBudget: HeldBytes;
   private readonly calls: Map<number, (response: Command | undefined) => void> = new Map();
   private readonly closeListeners: Set<() => void> = new Set();
-  private output: Buffer[] = [];
+  private readonly output: FrameWriter = new FrameWriter();
   private sentListeners: (() => void)[] = [];
-  private outputBytes: number = 0;
   private lastOpaque: number = 0;
   private pauses: number = 0;
   private turnEndsAtMs: number = 0;
@@ -94,7 +94,7 @@ export class Connection implements Peer {
   }
 
   hasRoom(): boolean {
-    return !this.closed && this.socket.writableLength + this.outputBytes < ROOM_BYTES;
+    return !this.closed && this.socket.writableLength + this.output.bytes < ROOM_BYTES;
   }
 
   pause(): () => void {
@@ -177,22 +177,17 @@ export class Connection implements Peer {
   /** The frames of one turn leave in one write: a sync mostly answers many sends at once. */
   private write(code: number, opaque: number, flag: number, content: Content): void {
     if (!this.socket.writable) return;
-    if (this.output.length === 0) this.owner.clock.after(0, this.flush);
-    const head = encodeHead(code, opaque, flag, content);
-    this.output.push(head);
-    if (content.body?.length) this.output.push(content.body);
+    if (this.output.bytes === 0) this.owner.clock.after(0, this.flush);
+    this.output.add(code, opaque, flag, content);
     if (content.sent) this.sentListeners.push(content.sent);
-    this.outputBytes += head.length + (content.body?.length ?? 0);
-    if (this.outputBytes >= ROOM_BYTES) this.flush();
+    if (this.output.bytes >= FLUSH_BYTES) this.flush();
   }
 
   private readonly flush: () => void = (): void => {
-    const { socket, output, outputBytes, sentListeners } = this;
+    const { socket, sentListeners } = this;
+    const parts = this.output.take();
     this.sentListeners = [];
-    this.output = [];
-    this.outputBytes = 0;
-    if (output.length === 0 || !socket.writable) return;
-    const parts = output.length > 1 && outputBytes <= JOIN_BYTES_MAX ? [Buffer.concat(output, outputBytes)] : output;
+    if (parts.length === 0 || !socket.writable) return;
     const written = (): void => {
       for (const sent of sentListeners) sent();
       this.countUnsent();
