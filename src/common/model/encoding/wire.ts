@@ -120,10 +120,18 @@ export function copyWords(source: DataView, start: number, count: number, target
 
 /** How many of the `count` bytes at the two positions are the same, up to the first that is not. */
 export function sameBytes(words: DataView, first: number, second: number, count: number): number {
-  let at = 0;
-  while (at + 4 <= count && words.getInt32(first + at, true) === words.getInt32(second + at, true)) at += 4;
-  while (at < count && words.getUint8(first + at) === words.getUint8(second + at)) at++;
-  return at;
+  const last = count - 4;
+  if (last < 0) {
+    let at = 0;
+    while (at < count && words.getUint8(first + at) === words.getUint8(second + at)) at++;
+    return at;
+  }
+  // The last word may overlap the one before it.
+  for (let at = 0; ; at = Math.min(at + 4, last)) {
+    const difference = words.getInt32(first + at) ^ words.getInt32(second + at);
+    if (difference !== 0) return at + (Math.clz32(difference) >> 3);
+    if (at === last) return count;
+  }
 }
 
 /** Neighbouring messages often have the same bytes in a field, and comparing them costs less than reading them again. */

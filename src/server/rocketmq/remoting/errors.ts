@@ -3,7 +3,7 @@ import { type ErrorCode, GantryError } from "../../../common/model/errors.js";
 import type { Logger } from "../../../common/util/logger.js";
 import { failureText, logIfUnexpected } from "../failures.js";
 import type { Answer } from "./service.js";
-import { RESPONSE } from "./wire/codes.js";
+import { REQUEST, RESPONSE } from "./wire/codes.js";
 
 /** A failure that has a response code of its own. */
 export class Rejection extends Error {
@@ -31,10 +31,25 @@ const CODES: Partial<Record<ErrorCode, number>> = {
   CLOSED: RESPONSE.unavailable,
 };
 
+/** A client sends again after a system error, and "illegal message" tells it not to. */
+const SEND_CODES: typeof CODES = {
+  ...CODES,
+  INVALID_ARGUMENT: RESPONSE.illegalMessage,
+  LIMIT_EXCEEDED: RESPONSE.illegalMessage,
+};
+const SENDS: ReadonlySet<number> = new Set([
+  REQUEST.send,
+  REQUEST.sendShort,
+  REQUEST.sendBatch,
+  REQUEST.reply,
+  REQUEST.replyShort,
+]);
+
 /** The answer for whatever was caught. An unexpected failure is also logged. */
-export function answerOfCaught(caught: unknown, logger: Logger): Answer {
+export function answerOfCaught(requestCode: number, caught: unknown, logger: Logger): Answer {
   if (caught instanceof Rejection) return { code: caught.code, remark: caught.message };
   logIfUnexpected(caught, logger);
   const error = GantryError.from(caught);
-  return { code: CODES[error.code] ?? RESPONSE.systemError, remark: failureText(error) };
+  const codes = SENDS.has(requestCode) ? SEND_CODES : CODES;
+  return { code: codes[error.code] ?? RESPONSE.systemError, remark: failureText(error) };
 }

@@ -88,7 +88,7 @@ export class RequestRouter {
   fail(connection: Connection, command: Command, caught: unknown): void {
     const { logger, warnings } = this.context;
     const count = this.countOf(command);
-    const answer = answerOfCaught(caught, logger);
+    const answer = answerOfCaught(command.code, caught, logger);
     const isSilent = SILENT_ON_FAILURE.has(command.code) || (command.flag & FLAG.oneWay) !== 0;
     count.failed++;
     if (isSilent || answer.code === RESPONSE.noPermission) {

@@ -1,6 +1,4 @@
 /** The requests of producers. */
-import { GantryError } from "../../../../common/model/errors.js";
-import { failureText } from "../../failures.js";
 import { Rejection } from "../errors.js";
 import { DEAD_LETTER_PREFIX, groupOfRetryTopic } from "../names.js";
 import type { Request } from "../request.js";
@@ -15,20 +13,14 @@ import { Transactions } from "./transactions.js";
 
 const NOT_UPGRADED = "The cluster takes sends over Remoting once every node is upgraded. See: gantry cluster status";
 
-/** A client sends again after a system error, and "illegal message" tells it not to. */
 function sendHandler(
   { directory }: FrontContext,
   run: (request: Request, send: SendRequest) => Promise<Answer>,
 ): Handler {
-  return async (request) => {
-    try {
-      // A node of an earlier release would leave the client's ids out of its Index.
-      if (!directory.allowsFormat(2)) throw new Rejection(RESPONSE.unavailable, NOT_UPGRADED);
-      return await run(request, readSend(request));
-    } catch (caught) {
-      const isBad = caught instanceof GantryError && ["INVALID_ARGUMENT", "LIMIT_EXCEEDED"].includes(caught.code);
-      throw isBad ? new Rejection(RESPONSE.illegalMessage, failureText(caught)) : caught;
-    }
+  return (request) => {
+    // A node of an earlier release would leave the client's ids out of its Index.
+    if (!directory.allowsFormat(2)) throw new Rejection(RESPONSE.unavailable, NOT_UPGRADED);
+    return run(request, readSend(request));
   };
 }
 
