@@ -28,6 +28,7 @@ const policy = new DirectPolicy();
 /** A second, direct descriptor for an open file. The owner must call `takeLead` before every buffered change. */
 export class DirectFile {
   private opening: Promise<number | undefined> | undefined;
+  private opened: number | undefined;
   private refused: boolean = process.platform !== "linux";
   /** The last block of the latest write, which an append starts in. */
   private last: { readonly offset: number; readonly bytes: Uint8Array } | undefined;
@@ -118,7 +119,7 @@ export class DirectFile {
     transfer: (descriptor: number, buffer: Uint8Array) => Promise<Result | undefined>,
     own?: Uint8Array,
   ): Promise<Result | undefined> {
-    const descriptor = await (this.opening ??= this.open());
+    const descriptor = (this.opened ??= await (this.opening ??= this.open()));
     if (descriptor === undefined || this.refused) return undefined;
     freeBuffers ??= makeAlignedBuffers(BUFFER_COUNT, BUFFER_BYTES);
     if (!own && freeBuffers.length <= sparedCount) return undefined;

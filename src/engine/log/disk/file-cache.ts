@@ -10,6 +10,8 @@ interface Entry {
   readonly cache: FileCache;
   readonly path: string;
   readonly file: Promise<DiskFile>;
+  /** With it, a read reaches the disk within its call, and runs beside what the caller does next. */
+  opened?: DiskFile;
   readerCount: number;
   evicted: boolean;
 }
@@ -44,7 +46,7 @@ export class FileCache {
       const entry = this.entries.get(path) ?? this.open(path);
       if (entry.readerCount++ === 0) this.pool.idle.delete(entry);
       try {
-        return await (await entry.file).read(into, offset);
+        return await (entry.opened ??= await entry.file).read(into, offset);
       } catch (caught) {
         if (this.entries.get(path) === entry) this.evict(path);
         throw caught;

@@ -61,15 +61,17 @@ export async function readOnward(
   const earlier = ahead.prefetched as StretchRead | undefined;
   const read = earlier?.start === start ? earlier : new StretchRead(files, stretch);
   await read.ended;
-  const bytes = read.claim().subarray(0, end - start);
-  const selection = selectRecords([bytes], start, shard, select);
+  const selection = selectRecords([read.bytes.subarray(0, end - start)], start, shard, select);
+  const following = selection.next > start ? stretchFrom(files, selection.next, ahead.limit) : undefined;
+  // What is read ahead has to be as long as any step, unless its segment ends first.
+  const prefetched = following?.isFull && !tail.holds(following.start) ? new StretchRead(files, following) : undefined;
   const buffer = selection.recordBytes >= POOLED_BYTES_MIN ? takeBuffer(STRETCH_BYTES_MAX) : undefined;
   const target = buffer ?? Buffer.allocUnsafe(selection.recordBytes);
   const records: Buffer[] = [];
   let { next } = selection;
   let at = 0;
   for (const ref of selection.refs) {
-    const record = unframe(bytes, ref.position - start, ref, shard, target, at);
+    const record = unframe(read.bytes, ref.position - start, ref, shard, target, at);
     if (!record) {
       next = ref.position;
       break;
@@ -77,11 +79,8 @@ export async function readOnward(
     records.push(record);
     at += ref.byteLength;
   }
-  if (next === start) return { records, next: from };
-  const following = stretchFrom(files, next, ahead.limit);
-  // What is read ahead has to be as long as any step, unless its segment ends first.
-  const isWorthIt = following?.isFull && !tail.holds(following.start);
-  return { records, buffer, next, prefetched: isWorthIt ? new StretchRead(files, following) : undefined };
+  read.release();
+  return { records, buffer, next: next === start ? from : next, prefetched };
 }
 
 /** What one step reads. It lies in one segment. */

@@ -17,42 +17,38 @@ export interface Stretch extends Range {
 
 let spare: Buffer[] | undefined;
 /** The reads that have ended and still have an aligned buffer, oldest first. A scan may never come for its own. */
-const unclaimed: Set<StretchRead> = new Set();
+const unreleased: Set<StretchRead> = new Set();
 
 export class StretchRead implements Prefetched {
   readonly start: number;
   readonly ended: Promise<void>;
+  /** Short if the file is. The start of another read may move them, so keep no view across one. */
+  bytes: Buffer = Buffer.alloc(0);
   private aligned: Buffer | undefined;
-  private bytes: Buffer = Buffer.alloc(0);
 
   constructor(files: SegmentFiles, { base, start, end }: Stretch) {
     this.start = start;
     const lead = (start - base) % BLOCK_BYTES;
     const size = Math.ceil((lead + end - start) / BLOCK_BYTES) * BLOCK_BYTES;
-    if (spare?.length === 0) unclaimed.values().next().value?.moveOut();
+    if (spare?.length === 0) unreleased.values().next().value?.moveOut();
     this.aligned = (spare ??= makeAlignedBuffers(BUFFER_COUNT, BUFFER_BYTES)).pop();
     const into = this.aligned?.subarray(0, size) ?? Buffer.allocUnsafe(size);
     this.ended = files.read(base, { start: start - lead, end }, into).then((blocks: Buffer): void => {
       this.bytes = blocks.subarray(lead, lead + end - start);
-      if (this.aligned) unclaimed.add(this);
+      if (this.aligned) unreleased.add(this);
     });
-    this.ended.catch((): void => this.giveBack());
+    this.ended.catch((): void => this.release());
   }
 
-  /** Call it once, after `ended`. The bytes are valid until the next read starts. They are short if the file is. */
-  claim(): Buffer {
-    this.giveBack();
-    return this.bytes;
+  /** The bytes are not needed any more. */
+  release(): void {
+    if (this.aligned) spare!.push(this.aligned);
+    this.aligned = undefined;
+    unreleased.delete(this);
   }
 
   private moveOut(): void {
     this.bytes = Buffer.from(this.bytes);
-    this.giveBack();
-  }
-
-  private giveBack(): void {
-    if (this.aligned) spare!.push(this.aligned);
-    this.aligned = undefined;
-    unclaimed.delete(this);
+    this.release();
   }
 }
