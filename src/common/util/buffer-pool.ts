@@ -6,39 +6,37 @@
 const POOLED_BYTES = { min: 64 * 1024, max: 2 * 1024 * 1024 };
 const SPARE_BYTES_MAX = 12 * 1024 * 1024;
 
-interface Pooled {
-  readonly bytes: Buffer;
-  users: number;
-}
-
-const pooled: WeakMap<ArrayBufferLike, Pooled> = new WeakMap();
+/** A count, and no object that leads back to its key, which only a full collection could free. */
+const users: WeakMap<ArrayBufferLike, number> = new WeakMap();
 /** By size, which is a power of two. */
-const spares: Map<number, Pooled[]> = new Map();
+const spares: Map<number, Buffer[]> = new Map();
 let spareBytes = 0;
 
 /** At least `bytes` long, and less than twice that. The caller is its first user. */
 export function takeBuffer(bytes: number): Buffer {
   if (bytes < POOLED_BYTES.min || bytes > POOLED_BYTES.max) return Buffer.allocUnsafe(bytes);
   const size = 2 ** Math.ceil(Math.log2(bytes));
-  let taken = spares.get(size)?.pop();
-  if (taken) spareBytes -= size;
-  else pooled.set((taken = { bytes: Buffer.allocUnsafeSlow(size), users: 0 }).bytes.buffer, taken);
-  taken.users = 1;
-  return taken.bytes;
+  const spare = spares.get(size)?.pop();
+  if (spare) spareBytes -= size;
+  const taken = spare ?? Buffer.allocUnsafeSlow(size);
+  users.set(taken.buffer, 1);
+  return taken;
 }
 
 /** Adds a user to the buffer that `view` lies in, if that is from the pool. It must still have one. */
-export function retainBuffer(view: Uint8Array): void {
-  const known = pooled.get(view.buffer);
-  if (known) known.users++;
+export function retainBuffer({ buffer }: Uint8Array): void {
+  const count = users.get(buffer);
+  if (count !== undefined) users.set(buffer, count + 1);
 }
 
 /** Call it once for each take or retain, when that user has no more need of the bytes. */
-export function releaseBuffer(view: Uint8Array): void {
-  const known = pooled.get(view.buffer);
-  if (!known || --known.users !== 0) return;
-  const size = known.bytes.length;
-  if (spareBytes + size > SPARE_BYTES_MAX) return;
+export function releaseBuffer({ buffer }: Uint8Array): void {
+  const count = users.get(buffer);
+  if (count === undefined) return;
+  users.set(buffer, count - 1);
+  const size = buffer.byteLength;
+  if (count !== 1 || spareBytes + size > SPARE_BYTES_MAX) return;
   spareBytes += size;
-  if (spares.get(size)?.push(known) === undefined) spares.set(size, [known]);
+  if (!spares.has(size)) spares.set(size, []);
+  spares.get(size)!.push(Buffer.from(buffer));
 }
