@@ -90,14 +90,16 @@ export class RecordPattern {
     let count = 0;
     for (reader.at = run.at; reader.at < runEnd; reader.at = run.at) {
       const end = reader.varint() + reader.at;
-      const bodyStart = takeBody(reader);
+      const bodyStart = end > reader.at ? takeBody(reader) : -1;
       const rest = reader.at;
       if (bodyStart < 0 || bodyStart === rest || end - rest !== restBytes) break;
       const size = headBytes + rest - bodyStart + tailBytes;
+      // A buffer that grows leaves behind the head that was written ahead.
+      const hasHead = count > 0 && out.at + size + headBytes <= out.bytes.length;
       out.makeRoom(size + headBytes);
       const { bytes, at } = out;
       const tail = at + size - tailBytes;
-      if (count === 0) bytes.copyWithin(at, this.recordStart, this.recordStart + headBytes);
+      if (!hasHead) bytes.copyWithin(at, this.recordStart, this.recordStart + headBytes);
       // The body goes first, because copying it brings what follows it into the processor's cache.
       copyBytes(source, bodyStart, rest, bytes, at + headBytes);
       // One move brings this tail, and the head of the next record.

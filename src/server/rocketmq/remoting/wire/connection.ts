@@ -193,7 +193,7 @@ export class Connection implements Peer {
       this.countUnsent();
     };
     socket.cork();
-    for (const part of parts) socket.write(part, part === parts.at(-1) ? written : undefined);
+    for (const [index, part] of parts.entries()) socket.write(part, index === parts.length - 1 ? written : undefined);
     socket.uncork();
     this.countUnsent();
   };
