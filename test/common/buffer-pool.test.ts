@@ -61,8 +61,9 @@ describe("the buffer pool", () => {
   });
 
   it("keeps spare buffers only up to its limit", () => {
-    const first = new Set(takeMany(20, MIB));
-    for (const buffer of first) releaseBuffer(buffer);
-    expect(takeMany(20, MIB).filter((buffer) => first.has(buffer)).length).toBe(SPARE_BYTES_MAX / MIB);
+    const taken = takeMany(20, MIB);
+    const first = new Set(taken.map(({ buffer }) => buffer));
+    for (const buffer of taken) releaseBuffer(buffer);
+    expect(takeMany(20, MIB).filter(({ buffer }) => first.has(buffer)).length).toBe(SPARE_BYTES_MAX / MIB);
   });
 });
