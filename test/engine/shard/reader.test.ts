@@ -259,6 +259,23 @@ describe("the budget", () => {
     expect(h.budget.measure().usedBytes).toBeLessThan(4 * MIB);
   });
 
+  test("what was read ahead for a queue's last member is let go when another takes the queue", async () => {
+    const h = await open({ segmentBytes: 8 * MIB });
+    const topic = await h.topic({ queues: 1 });
+    const ref = await h.group(topic, { name: "g" });
+    await new Writer(h).interleave([topic], 20, 20 * KIB);
+    await h.join(ref, { retriesOnly: true });
+    const fetch = async (member: string, offset: number) => {
+      const read = { offset, member, maxMessages: 1, maxBytes: MIB, waitMs: offset < 20 ? 1000 : 0 };
+      await h.shard.administer(Offsets.method.fetch, ref, create(FetchRequestSchema, { group: "g", read }));
+      await h.clock.idle();
+      return h.budget.holders.size;
+    };
+    expect(await fetch("first", 0)).toBe(1);
+    await h.clock.advance(200);
+    expect(await fetch("second", 20)).toBe(0);
+  });
+
   test("nothing is read or sent while responses have no room", async () => {
     const h = await open();
     let resume = () => undefined as void;

@@ -10,7 +10,6 @@ import { type Run, RunCursor, runEnd, type StoredMessage } from "../../state/rec
 import type { TopicState } from "../../state/topics.js";
 import type { Needs } from "../parts.js";
 import type { CopyAccount } from "../reader/copy-pool.js";
-import type { DeliveryBudget } from "../reader/delivery-budget.js";
 import { RUN_OVERHEAD_BYTES } from "../reader/run-cache.js";
 import type { RunConsumer, RunFeed, RunRequest, RunSupply } from "../reader/run-feed.js";
 
@@ -148,19 +147,18 @@ export class QueueCursor {
 export class CursorSource implements RunConsumer {
   readonly cursors: Set<QueueCursor> = new Set();
   readonly retainsBuffers: boolean = true;
+  readonly readsAhead: boolean = true;
   readonly copies: CopyAccount;
   /** Why it reads no more. */
   error: unknown;
   readonly feed: RunFeed;
   /** The size of the reader's runs that its cursors hold. */
   heldBytes: number = 0;
-  private readonly budget: DeliveryBudget;
   private readonly askers: Map<RunRequest, QueueCursor> = new Map();
   private readonly unwatch: () => void;
 
   constructor({ runs, journal }: Needs<"runs" | "journal">, topic: TopicState) {
     this.feed = runs.open(topic, this);
-    this.budget = runs.budget;
     this.copies = runs.budget.copies.open((): void => this.dropCopies());
     this.unwatch = journal.watch(topic.id, {
       grew: (): void => undefined,
@@ -178,7 +176,7 @@ export class CursorSource implements RunConsumer {
   }
 
   mayHold(bytes: number): boolean {
-    return this.heldBytes + bytes < this.budget.shareBytes;
+    return this.heldBytes + bytes < this.feed.shareBytes;
   }
 
   /** A feed that holds its whole share is given nothing, and shares shrink as other consumers come. */

@@ -19,7 +19,7 @@ const MIB = 1024 * 1024;
 const BYTES_MAX = 64 * MIB;
 const COPIES_SHARE = 3 / 8;
 /** What one consumer may hold, when there are very many and when there are few. */
-const SHARE_BYTES = { min: 64 * 1024, max: 8 * MIB };
+const SHARE_BYTES = { min: 64 * 1024, max: 4 * MIB };
 /** Blocks that every consumer has had are kept up to this size, for those who come back to a message. */
 const SPENT_BYTES_MAX = 2 * MIB;
 /** The same for blocks that were read for retries. Without a limit, an outage's retries would fill the whole budget. */
@@ -100,10 +100,10 @@ export class DeliveryBudget {
     this.turns = new TurnQueue(clock, (): boolean => this.responses?.hasRoom ?? true);
   }
 
-  /** How much one consumer may hold before it is handed no more. */
-  get shareBytes(): number {
+  /** How much one consumer may hold before it is handed no more. `scale` raises that only while there are few. */
+  shareBytes(scale: number): number {
     const share = this.bytesMax / 4 / Math.max(1, this.holders.size);
-    return Math.max(SHARE_BYTES.min, Math.min(share, SHARE_BYTES.max));
+    return Math.max(SHARE_BYTES.min, Math.min(share, scale * SHARE_BYTES.max));
   }
 
   /** Reading ahead may fill half of the room. The rest is for consumers that wait. */

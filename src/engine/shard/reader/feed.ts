@@ -8,7 +8,7 @@ import type { RunConsumer, RunFeed, RunRequest, RunSupply } from "./run-feed.js"
 import type { TurnTaker } from "./turn-queue.js";
 
 /** One answer is about this large at most, so that a consumer's queues advance together. */
-const SUPPLY_BYTES = 512 * 1024;
+const SUPPLY_BYTES = 256 * 1024;
 /** More answers than this wait for the next turn. */
 const TURN_SUPPLIES_MAX = 512;
 
@@ -56,8 +56,16 @@ export class Feed implements RunFeed, Taker, TurnTaker, Holder {
     return this.tickets.size;
   }
 
+  get shareBytes(): number {
+    return this.host.budget.shareBytes(this.scale);
+  }
+
+  private get scale(): number {
+    return this.consumer.readsAhead ? 2 : 1;
+  }
+
   private get hasRoom(): boolean {
-    return this.heldBytes < this.host.budget.shareBytes;
+    return this.heldBytes < this.shareBytes;
   }
 
   request(request: RunRequest): void {
@@ -157,7 +165,7 @@ export class Feed implements RunFeed, Taker, TurnTaker, Holder {
   private collect(): RunSupply[] {
     const supplies = this.answered;
     this.answered = [];
-    const limitBytes = this.heldBytes + this.host.budget.shareBytes;
+    const limitBytes = this.heldBytes + this.shareBytes;
     while (supplies.length < TURN_SUPPLIES_MAX && this.heldBytes < limitBytes) {
       const ticket = this.ready.shift(this.hasRoom);
       if (!ticket) break;
@@ -171,7 +179,7 @@ export class Feed implements RunFeed, Taker, TurnTaker, Holder {
   private answer(ticket: Ticket): RunSupply | undefined {
     const { request, queue, from, gapEnd } = ticket;
     const { until = Infinity } = request;
-    const runs = gapEnd > from ? [] : queue.runsFrom(from, until, Math.min(SUPPLY_BYTES, this.host.budget.shareBytes));
+    const runs = gapEnd > from ? [] : queue.runsFrom(from, until, Math.min(this.scale * SUPPLY_BYTES, this.shareBytes));
     // The run was evicted while the ticket waited for this turn.
     if (!runs) return void this.host.fetch(ticket);
     for (const run of runs) this.hold(run, !ticket.isReread);

@@ -101,7 +101,7 @@ export class IndexReads {
   private async locate(ticket: Ticket): Promise<Located> {
     const { queue, from, feed, request } = ticket;
     const until = Math.min(request.until ?? Infinity, queue.committedNext);
-    const share = this.context.budget.shareBytes / feed.requestCount;
+    const share = feed.shareBytes / feed.requestCount;
     const bytesMax = ticket.isReread ? READ_BYTES.max : Math.max(READ_BYTES.min, Math.min(share, READ_BYTES.max));
     const runsMax = ticket.isReread ? READ_RUNS.max : Math.min(READ_RUNS.first * 2 ** queue.readCount, READ_RUNS.max);
     const span = { from, until, bytesMax, limit: Math.min(Math.ceil(bytesMax / KIB), runsMax) };

@@ -21,6 +21,7 @@ export interface Taker {
   /** The feed has room and has taken every run that was ready, so more should be read. */
   readonly isHungry: boolean;
   readonly requestCount: number;
+  readonly shareBytes: number;
   /** The ticket can be answered. */
   makeReady(ticket: Ticket): void;
   /** Answers with this run and leaves the request open, if the request allows that and the feed has room. */

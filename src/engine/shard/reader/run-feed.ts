@@ -33,6 +33,8 @@ export interface RunSupply {
 export interface RunConsumer {
   /** It calls `retainBuffer` for any bytes that it uses after releasing their run. Otherwise they are never reused. */
   readonly retainsBuffers?: boolean;
+  /** It keeps runs ready for calls that have yet to come, so its answers and its share may be twice the usual size. */
+  readonly readsAhead?: boolean;
   /**
    * The consumer's turn, with the answers that have come since its last. It should stop once `RunFeed.isTurnOver` is
    * set, and call `requestTurn` if work is left.
@@ -64,6 +66,8 @@ export interface RunFeed {
   requestTurn(): void;
   /** The turn has taken its time, or the responses that wait have filled their budget. Check it for each response. */
   readonly isTurnOver: boolean;
+  /** How much it may hold before it is handed no more. */
+  readonly shareBytes: number;
   /** Cancels every request, and releases every run. */
   close(): void;
 }
